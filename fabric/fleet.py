@@ -1,0 +1,123 @@
+"""Workers, queues and shards, as workers advertise them and as `fabric status` shows them."""
+
+from collections.abc import Iterable
+from typing import Annotated, Any, Literal
+
+from msgspec import Meta, Struct
+
+Role = Literal["mixed", "prefill", "decode"]
+Policy = Literal["fastest", "least-loaded", "round-robin"]
+Continuation = Literal["yes", "no", "unknown"]
+WorkerState = Literal["ready", "unhealthy", "draining"]
+
+
+class Profile(Struct, frozen=True, kw_only=True):
+    """What a worker offers. It changes rarely, so it is sent only when it does."""
+
+    name: str
+    provider: str
+    models: tuple[str, ...]
+    routes: tuple[str, ...]
+    capacity: int
+    capabilities: tuple[str, ...] = ()
+    continuation: dict[str, dict[str, Continuation]] = {}
+    """By model and then route: whether the engine goes on from a partial answer."""
+    loaded: tuple[str, ...] | None = None
+    """The models in memory, on a host that swaps them."""
+    role: Role = "mixed"
+    pairs_with: tuple[str, ...] = ()
+    """A prefill and a decode worker are compatible when they share one of these tags."""
+    prefill_first: bool = False
+    """Whether the decode leg needs the prefill leg's reply."""
+    peer: dict[str, Any] = {}
+    """What the other half of a pair must know about this engine."""
+
+
+class WorkerStatus(Profile, frozen=True, kw_only=True):
+    """A worker with a live heartbeat."""
+
+    id: str
+    shard: int
+    state: WorkerState
+    running: int
+    requests: int
+    succeeded: int
+    failed: int
+    mean_seconds: float
+    tokens: int
+    """Output tokens since the worker started."""
+    pace: float | None
+    """Recent seconds per token, if measured."""
+
+    def serves(self, model: str, requires: Iterable[str] = ()) -> bool:
+        """Whether it is ready, has the model, and has every one of the capabilities."""
+        return (
+            self.state == "ready"
+            and find_model(model, self.models) is not None
+            and set(requires) <= set(self.capabilities)
+        )
+
+
+class ModelStatus(Struct, frozen=True, kw_only=True):
+    """A model that a worker has served in the last day, or that has jobs."""
+
+    name: str
+    queued: int
+    running: int
+    workers: int
+    capacity: int
+    """Slots of the ready workers that serve it, which their other models share."""
+
+
+class PoolStatus(Struct, frozen=True, kw_only=True):
+    """The jobs of one shard that need the same model, route and capabilities."""
+
+    model: str
+    route: str
+    requires: tuple[str, ...]
+    queued: int
+    running: int
+    workers: int
+    """Workers that fit them."""
+
+
+class ShardSettings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    """Placement policy and limits. They are stored in the shard, so every caller gets the same."""
+
+    policy: Policy = "fastest"
+    warm_wait: Annotated[float, Meta(ge=0, le=60)] = 0.25
+    """Seconds that a job may wait for the worker whose cache holds its conversation."""
+    max_yields: Annotated[int, Meta(ge=0)] = 3
+    max_queued: Annotated[int, Meta(ge=1)] = 100_000
+    """Waiting jobs in one lane."""
+    max_lanes: Annotated[int, Meta(ge=1)] = 10_000
+    caller_grace: Annotated[float, Meta(gt=0)] = 30
+    """Seconds that the vanished caller of an attached job has to come back."""
+
+
+class ShardStatus(Struct, frozen=True, kw_only=True):
+    """One shard. The Redis figures are None where the server does not tell them."""
+
+    number: int
+    settings: ShardSettings
+    pools: tuple[PoolStatus, ...]
+    eviction_policy: str | None = None
+    append_only: bool | None = None
+    used_memory: int | None = None
+    max_memory: int | None = None
+
+
+class Fleet(Struct, frozen=True, kw_only=True):
+    """All shards at one moment."""
+
+    workers: tuple[WorkerStatus, ...]
+    models: tuple[ModelStatus, ...]
+    shards: tuple[ShardStatus, ...]
+    warnings: tuple[str, ...] = ()
+    """What will bite: eviction, no persistence, little memory, jobs that no worker fits."""
+
+
+def find_model(name: str, models: Iterable[str]) -> str | None:
+    """The model that `name` means: itself, or Ollama's `name:latest`."""
+    known = set(models)
+    return next((model for model in (name, f"{name}:latest") if model in known), None)

@@ -1,0 +1,180 @@
+"""A job as callers, Redis and workers all see it: what is asked, how it ended, where it stands."""
+
+from collections.abc import Mapping
+from typing import Annotated, Literal, Self
+
+import msgspec
+from msgspec import Meta, Struct
+
+from fabric.errors import (
+    EngineError,
+    FabricError,
+    InvalidRequest,
+    JobCancelled,
+    JobTimeout,
+    StreamInterrupted,
+)
+
+Name = Annotated[str, Meta(min_length=1, max_length=256)]
+Seconds = Annotated[float, Meta(gt=0, le=365 * 86_400)]
+State = Literal["queued", "running", "done", "failed", "cancelled"]
+
+Resume = Literal["restart", "continue", "either", "replay", "finished", "never"]
+"""How another attempt could go on from the output so far, whichever engine it gets.
+
+restart   nothing was delivered, or the job is not streamed
+continue  plain sampled text: only an engine that continues a partial answer will do
+either    plain text, greedy or seeded: continue it, or else replay it
+replay    other text, greedy or seeded: generate it again and check that it repeats
+finished  every choice has its finish reason; only usage and the closing event may be missing
+never     there is no faithful way on
+"""
+
+
+class JobOptions(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    """How a job is queued and kept. None takes the default for an attached or a detached job."""
+
+    priority: Annotated[int, Meta(ge=-(2**53), le=2**53)] = 0  # what a sorted set orders exactly
+    requires: Annotated[tuple[Name, ...], Meta(max_length=32)] = ()
+    timeout: Seconds | None = None
+    queue_timeout: Seconds | None = None
+    max_attempts: Annotated[int, Meta(ge=1, le=100)] = 3
+    tenant: Name = "default"
+    session: Name | None = None
+    preemptible: bool = False
+    hold: bool = False
+    keep: Annotated[float, Meta(ge=0, le=365 * 86_400)] | None = None
+    linger: Seconds | None = None
+    idempotency_key: Name | None = None
+    replicas: Annotated[int, Meta(ge=0, le=16)] = 0
+
+    @classmethod
+    def parse(cls, values: Mapping[str, object], *, strict: bool = True) -> Self:
+        """Checks options given by a user. Without `strict`, numbers and booleans may be text."""
+        try:
+            return msgspec.convert(values, cls, strict=strict)
+        except msgspec.ValidationError as error:
+            raise InvalidRequest(f"Bad job option: {str(error).replace('`$.', '`')}") from None
+
+
+class Request(Struct, frozen=True):
+    """One HTTP call for an engine to answer."""
+
+    route: str
+    body: bytes
+    model: str | None = None
+    streamed: bool = False
+    """Whether the reply is delivered as it comes, or only once it is whole."""
+    content_type: str = "application/json"
+    headers: dict[str, str] = {}
+    """Sent on to the engine, such as `traceparent`. Never credentials."""
+
+
+class Head(Struct, frozen=True, array_like=True):
+    """What precedes the body of an engine's reply."""
+
+    status: int
+    content_type: str
+
+
+class Refusal(Struct, frozen=True, array_like=True):
+    """An engine's error reply, or error event, as it came."""
+
+    status: int
+    content_type: str
+    body: bytes
+
+
+class Ending(Struct, frozen=True):
+    """How one attempt ended.
+
+    done         the reply is whole
+    rejected     the caller's error, or output over the limit: not retried, not held against the engine
+    failed       worth another attempt: 5xx, 408, 429, an error event, a stall, no finish reason
+    crashed      as failed, and the engine went away during the call
+    unreachable  the engine never saw the request, so the attempt does not count
+    interrupted  what was delivered cannot be continued or replayed here
+    """
+
+    kind: Literal["done", "rejected", "failed", "crashed", "unreachable", "interrupted"]
+    reason: str = ""
+    """For people, and for logs: it never quotes a prompt or an engine's reply."""
+    refusal: Refusal | None = None
+    input_tokens: int = 0
+    output_tokens: int = 0
+
+
+class Outcome(Struct, frozen=True, array_like=True):
+    """How a job ended."""
+
+    state: State
+    code: str
+    """The code of the error that a reader gets, or empty when the job is done."""
+    reason: str
+    model: str
+    worker: str
+    provider: str
+    attempts: int
+    waited: float
+    """Seconds from submit to the first assignment."""
+    input_tokens: int
+    output_tokens: int
+    refusal: Refusal | None
+
+    def error(self, job_id: str) -> FabricError | None:
+        """The error that a reader of this job gets, if any."""
+        if self.state == "done":
+            return None
+        if self.code == EngineError.code and (refusal := self.refusal):
+            said = refusal.body[:500].decode(errors="replace").strip()
+            return EngineError(
+                f"{self.reason}: {said}" if said else self.reason,
+                job_id=job_id,
+                status=refusal.status,
+                body=refusal.body,
+                content_type=refusal.content_type,
+            )
+        return _ERRORS[self.code](self.reason, job_id=job_id)
+
+
+_ERRORS: dict[str, type[FabricError]] = {
+    kind.code: kind for kind in (EngineError, JobCancelled, JobTimeout, StreamInterrupted)
+}
+
+
+class Setback(Struct, frozen=True):
+    """An attempt that did not end its job."""
+
+    worker: str
+    began: float
+    ended: float
+    reason: str
+    delivered: int
+    """Bytes of output by then, from which the next attempt went on."""
+
+
+class JobStatus(Struct, frozen=True, kw_only=True):
+    """Where a job stands. Times are Unix seconds on Redis's clock."""
+
+    id: str
+    state: State
+    model: str
+    route: str
+    tenant: str
+    priority: int
+    requires: tuple[str, ...] = ()
+    detached: bool
+    streamed: bool
+    submitted: float
+    started: float | None = None
+    ended: float | None = None
+    attempts: int = 0
+    worker: str | None = None
+    """The name of the worker that has it, or had it last."""
+    waiting_for: str | None = None
+    """While it is queued: a free slot, or what no worker offers."""
+    code: str | None = None
+    reason: str | None = None
+    setbacks: tuple[Setback, ...] = ()
+    label: str = ""
+    """Opaque text that the submitter stored with the job."""

@@ -1,0 +1,6 @@
+"""Keeps other people's text from acting on a terminal or forging a log line."""
+
+
+def printable(text: str) -> str:
+    """The text on one line, with every control character written as its escape."""
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)

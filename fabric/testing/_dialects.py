@@ -1,0 +1,84 @@
+"""Where the engines differ: their GET routes, their errors, and when they continue an answer."""
+
+from typing import Any
+
+from fabric.testing._types import Refused, Settings
+
+_OWNERS = {"llama.cpp": "llamacpp", "ollama": "library", "fastdeploy": "FastDeploy", "openai": "system"}
+
+
+def pages(engine: Settings) -> dict[str, object]:
+    """The replies to GET, by route."""
+    owner = _OWNERS.get(engine.kind, engine.kind)
+    models = [{"id": name, "object": "model", "created": 0, "owned_by": owner} for name in engine.models]
+    return {"/v1/models": {"object": "list", "data": models}, **_own_pages(engine)}
+
+
+def _own_pages(engine: Settings) -> dict[str, object]:
+    match engine.kind:
+        case "vllm":
+            return {"/health": {}, "/version": {"version": "0.11.0"}}
+        case "sglang":
+            first = next(iter(engine.models), "")
+            model = {"model_path": first, "served_model_name": first, "is_generation": True}
+            server = model | {
+                "host": "127.0.0.1",
+                "port": engine.port,
+                "tp_size": engine.tp_size,
+                "dp_size": 1,
+                "disaggregation_mode": "null" if engine.role == "mixed" else engine.role,
+                "disaggregation_bootstrap_port": engine.link_port or 8998,
+                "disaggregation_transfer_backend": "mooncake",
+                "internal_states": [{"effective_max_running_requests_per_dp": engine.slots}],
+            }
+            return {
+                "/health": {},
+                "/health_generate": {},
+                **dict.fromkeys(("/server_info", "/get_server_info"), server),
+                **dict.fromkeys(("/model_info", "/get_model_info"), model),
+            }
+        case "llama.cpp":
+            return {"/health": {"status": "ok"}, "/props": {"total_slots": engine.slots, "build_info": "b1"}}
+        case "ollama":
+            return {
+                "/": "Ollama is running",
+                "/api/version": {"version": "0.24.0"},
+                "/api/tags": {"models": [{"name": name, "model": name} for name in engine.models]},
+                "/api/ps": {"models": [{"name": name, "model": name} for name in engine.loaded]},
+            }
+        case "fastdeploy":
+            return {"/health": {}}
+        case "openai":
+            return {}
+
+
+def unhealthy_status(engine: Settings) -> int:
+    return 404 if engine.kind == "fastdeploy" else 503
+
+
+def error_body(message: str, status: int) -> dict[str, object]:
+    kind = "invalid_request_error" if status < 500 else "server_error"
+    return {"error": {"message": message, "type": kind, "param": None, "code": status}}
+
+
+def ends_errors_with_done(engine: Settings) -> bool:
+    return engine.kind in ("vllm", "sglang", "fastdeploy")
+
+
+def token_limit(engine: Settings, body: dict[str, Any]) -> int | None:
+    limit = body.get("max_tokens")
+    if engine.kind != "ollama" and body.get("max_completion_tokens") is not None:
+        limit = body["max_completion_tokens"]
+    if limit is not None and not (isinstance(limit, int) and limit >= max(body.get("min_tokens") or 1, 1)):
+        raise Refused("max_tokens must be an integer, at least 1 and at least min_tokens")
+    return limit
+
+
+def continues_chat(engine: Settings, body: dict[str, Any]) -> bool:
+    """Whether a final assistant message is left open."""
+    flagged = bool(body.get("continue_final_message"))
+    if engine.kind == "vllm" and flagged and body.get("add_generation_prompt", True):
+        raise Refused("continue_final_message and add_generation_prompt cannot both be true")
+    if engine.kind in ("vllm", "sglang"):
+        return engine.continues and flagged
+    return engine.continues and engine.kind != "fastdeploy"

@@ -1,0 +1,66 @@
+"""The user's cache of programs and models. An entry is whole, or it is built again."""
+
+import contextlib
+import fcntl
+import os
+import shutil
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from fabric.errors import FabricError
+from fabric.local.console import say
+
+
+def root() -> Path:
+    if chosen := os.environ.get("FABRIC_CACHE_DIR"):
+        return Path(chosen).expanduser().absolute()
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "fabric"
+
+
+def entry(name: str, build: Callable[[Path], None]) -> Path:
+    """The folder called `name`, which `build` fills if no process has yet.
+
+    It is built in place and then marked, not renamed, because conda writes a program's path into it.
+    """
+    folder = root() / name
+    whole = folder / ".whole"
+    if whole.exists():
+        return folder
+    try:
+        with _locked(folder.with_name(f"{folder.name}.lock")):
+            if not whole.exists():
+                shutil.rmtree(folder, ignore_errors=True)
+                folder.mkdir()
+                build(folder)
+                whole.touch()
+    except OSError as error:
+        raise FabricError(
+            f"Cannot write to {folder}: {error.strerror}. FABRIC_CACHE_DIR chooses another place."
+        ) from None
+    return folder
+
+
+@contextlib.contextmanager
+def _locked(path: Path) -> Iterator[None]:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with path.open("w") as lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            say(f"Waiting for another process to fetch {path.stem}")
+            fcntl.flock(lock, fcntl.LOCK_EX)
+        yield
+
+
+@contextlib.contextmanager
+def fetching(what: str) -> Iterator[None]:
+    """Announces a download, and puts its failure on one line."""
+    try:
+        say(f"Fetching {what} into {root()}")
+        yield
+    except ModuleNotFoundError:
+        raise FabricError(
+            f"Fetching {what} needs the `local` extra: run `pip install '.[local]'` in Fabric's source."
+        ) from None
+    except Exception as error:  # the downloaders' errors share no base class
+        raise FabricError(f"Cannot fetch {what}: {' '.join(str(error).split())}") from error

@@ -1,0 +1,71 @@
+"""A server on loopback that this process starts, waits for and stops."""
+
+import os
+import socket
+import tempfile
+import time
+from collections.abc import Callable, Mapping, Sequence
+from typing import Self
+
+from fabric.engines.process import ProcessGroup, describe_exit
+from fabric.errors import FabricError
+
+HOST = "127.0.0.1"
+START_TIMEOUT = 120
+
+
+def free_port() -> int:
+    with socket.create_server((HOST, 0)) as probe:
+        return int(probe.getsockname()[1])
+
+
+def listening(host: str, port: int) -> bool:
+    try:
+        socket.create_connection((host, port), timeout=1).close()
+    except OSError:
+        return False
+    return True
+
+
+class Server:
+    """Its output is kept only to explain its death, unless `quiet` is off."""
+
+    def __init__(
+        self,
+        name: str,
+        argv: Sequence[str],
+        *,
+        env: Mapping[str, str] | None = None,
+        quiet: bool = True,
+        grace: float = 0,
+    ) -> None:
+        self.name = name
+        self._grace = grace
+        self._log = tempfile.TemporaryFile()  # noqa: SIM115 (it has no name, so even SIGKILL leaves nothing)
+        self.group = ProcessGroup(argv, env=env, output=self._log if quiet else None)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        with self._log:
+            self.group.stop(self._grace)
+
+    def check(self) -> None:
+        """Raises, with its last words, if it has ended."""
+        if (status := self.group.process.poll()) is not None:
+            raise FabricError(f"{self.name} {describe_exit(status)}{self._last_words()}")
+
+    def wait_until(self, ready: Callable[[], object]) -> None:
+        deadline = time.monotonic() + START_TIMEOUT
+        while not ready():
+            self.check()
+            if time.monotonic() > deadline:
+                raise FabricError(f"{self.name} was not ready after {START_TIMEOUT} s{self._last_words()}")
+            time.sleep(0.05)
+
+    def _last_words(self) -> str:
+        size = os.fstat(self._log.fileno()).st_size
+        tail = os.pread(self._log.fileno(), 2000, max(0, size - 2000)).decode(errors="replace")
+        last = tail.strip().rpartition("\n")[2]
+        return f": {last}" if last else "."

@@ -1,0 +1,77 @@
+"""Fixtures for every test.
+
+FABRIC_TEST_SERVER=valkey|redis|PATH chooses the server, and FABRIC_TEST_CLUSTER=1 puts `rig` on a Cluster.
+"""
+
+import contextlib
+import os
+
+import pytest
+
+pytest.register_assert_rewrite("tests.support")
+
+from tests.support.engines import LlamaServer, Ollama  # noqa: E402
+from tests.support.ports import release_ports  # noqa: E402
+from tests.support.rig import ON_CLUSTER, Rig  # noqa: E402
+
+_FAILED = pytest.StashKey[bool]()
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "standalone: treats the rig's Redis as one server, so not for Cluster")
+    # No test may reach a fabric that the developer has configured for real work.
+    for name in list(os.environ):
+        if name.startswith("FABRIC_") and not name.startswith(("FABRIC_TEST_", "FABRIC_CACHE_")):
+            del os.environ[name]
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.get_closest_marker("real"):
+            item.add_marker(pytest.mark.timeout(900))  # the first of them waits for the downloads
+        if ON_CLUSTER and item.get_closest_marker("standalone"):
+            item.add_marker(pytest.mark.skip("needs a single server"))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    """Shows a failed test's processes' logs."""
+    report = yield
+    if report.failed and (rig := (item.funcargs or {}).get("rig")):
+        item.stash[_FAILED] = True
+        for log in sorted(rig.folder.rglob("*.log")):
+            report.sections.append((log.name, log.read_text(errors="replace")[-3000:]))
+    return report
+
+
+@pytest.fixture(scope="session")
+def anyio_backend():
+    return "asyncio"
+
+
+@pytest.fixture(autouse=True)
+def _ports():
+    yield
+    release_ports()
+
+
+@pytest.fixture
+def rig(request, tmp_path_factory):
+    """A private Redis and the processes that the test starts. Leaving keys behind fails the test."""
+    rig = Rig(tmp_path_factory.mktemp("rig"))
+    yield rig
+    rig.close(check_leaks=_FAILED not in request.node.stash)
+
+
+@pytest.fixture(scope="session")
+def ollama(tmp_path_factory):
+    """Shared, so not to be killed: for that, `rig.own(Ollama(rig.folder))`."""
+    with contextlib.closing(Ollama(tmp_path_factory.mktemp("ollama"))) as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def llama_server(tmp_path_factory):
+    """Shared, so not to be killed: for that, `rig.own(LlamaServer(rig.folder))`."""
+    with contextlib.closing(LlamaServer(tmp_path_factory.mktemp("llama-server"))) as server:
+        yield server

@@ -1,0 +1,100 @@
+"""Keeps a fleet busy from a source of any length. `map` and batch files both run on it."""
+
+import asyncio
+import contextlib
+import time
+from collections.abc import Awaitable, Callable, Collection, Coroutine
+from typing import Any, TypeVar
+
+from fabric.client.caller import Caller
+from fabric.errors import BusUnavailable, InvalidRequest, QueueFull
+
+T = TypeVar("T")
+
+JOBS_PER_SLOT = 2  # one running and one queued, so that a slot never waits for the caller
+SMALLEST = 8  # with no workers there is still a queue for an autoscaler to see
+RESIZE_SECONDS = 2
+PATIENCE_SECONDS = 60
+
+
+class Window:
+    """A bounded set of jobs in flight. Whichever ends makes room, so a slow one holds only its place."""
+
+    def __init__(
+        self, caller: Caller, models: Collection[str], requires: Collection[str], size: int | None
+    ) -> None:
+        """With no size, it follows the slots of the workers that can run these models."""
+        if size is not None and (type(size) is not int or size < 1):
+            raise InvalidRequest(f"window must be a whole number, 1 or more, not {size!r:.60}")
+        self.size = size or SMALLEST
+        self._caller = caller
+        self._models = models
+        self._requires = requires
+        self._resize_at = float("inf") if size else 0.0
+        self._tasks: set[asyncio.Task[Any]] = set()
+        self._ended = asyncio.Event()
+        self._failure: BaseException | None = None
+
+    def start(self, job: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
+        """If the coroutine raises, so does the next wait on the window."""
+        task = asyncio.create_task(job)
+        task.add_done_callback(self._release)
+        self._tasks.add(task)
+        return task
+
+    async def room(self) -> None:
+        """Waits until one more job may start."""
+        await self._resize()
+        while len(self._tasks) >= self.size:
+            await self._change()
+            await self._resize()
+        self._check()
+
+    async def drain(self) -> None:
+        while self._tasks:
+            await self._change()
+        self._check()
+
+    def close(self) -> None:
+        for task in self._tasks:
+            task.cancel()
+
+    def _release(self, task: asyncio.Task[Any]) -> None:
+        self._tasks.discard(task)
+        if not task.cancelled() and (error := task.exception()):
+            self._failure = self._failure or error
+        self._ended.set()
+
+    def _check(self) -> None:
+        if self._failure:
+            raise self._failure
+
+    async def _change(self) -> None:
+        """Waits until a job ends, or until workers may have joined."""
+        self._check()
+        self._ended.clear()
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(RESIZE_SECONDS):
+                await self._ended.wait()
+
+    async def _resize(self) -> None:
+        if time.monotonic() < self._resize_at:
+            return
+        with contextlib.suppress(BusUnavailable):  # the jobs themselves report an outage that lasts
+            workers = (await self._caller.fleet()).workers
+            slots = sum(w.capacity for w in workers if any(w.serves(m, self._requires) for m in self._models))
+            self.size = max(JOBS_PER_SLOT * slots, SMALLEST)
+        self._resize_at = time.monotonic() + RESIZE_SECONDS
+
+
+async def patiently(send: Callable[[], Awaitable[T]]) -> T:
+    """Tries again for a while when Redis is full or away, lest a short outage fail jobs by the thousand."""
+    deadline, pause = time.monotonic() + PATIENCE_SECONDS, 0.05
+    while True:
+        try:
+            return await send()
+        except (BusUnavailable, QueueFull):
+            if time.monotonic() > deadline:
+                raise
+        await asyncio.sleep(pause)
+        pause = min(2 * pause, 2)

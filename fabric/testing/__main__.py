@@ -10,6 +10,7 @@ import msgspec
 
 from fabric import service
 from fabric.errors import InvalidRequest
+from fabric.testing._http import HOST
 from fabric.testing._server import Server
 from fabric.testing._types import Settings, checked
 
@@ -33,7 +34,7 @@ async def _serve(settings: Settings, tethered: bool) -> None:
     await server.listen()
     if tethered:
         asyncio.get_running_loop().add_reader(sys.stdin, server.die)
-    print(f"http://127.0.0.1:{server.settings.port}", flush=True)
+    print(f"http://{HOST}:{server.settings.port}", flush=True)
     await server.dead.wait()
 
 

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from fabric.testing._http import HOST
 from fabric.testing._types import Refused, Settings
 
 _OWNERS = {"llama.cpp": "llamacpp", "ollama": "library", "fastdeploy": "FastDeploy", "openai": "system"}
@@ -22,7 +23,7 @@ def _own_pages(engine: Settings) -> dict[str, object]:
             first = next(iter(engine.models), "")
             model = {"model_path": first, "served_model_name": first, "is_generation": True}
             server = model | {
-                "host": "127.0.0.1",
+                "host": HOST,
                 "port": engine.port,
                 "tp_size": engine.tp_size,
                 "dp_size": 1,
@@ -71,7 +72,7 @@ def token_limit(engine: Settings, body: dict[str, Any]) -> int | None:
         limit = body["max_completion_tokens"]
     if limit is not None and not (isinstance(limit, int) and limit >= max(body.get("min_tokens") or 1, 1)):
         raise Refused("max_tokens must be an integer, at least 1 and at least min_tokens")
-    return limit
+    return 1 if engine.role == "prefill" and engine.kind != "vllm" else limit  # these limit themselves
 
 
 def continues_chat(engine: Settings, body: dict[str, Any]) -> bool:

@@ -11,7 +11,7 @@ import msgspec
 from anyio.from_thread import start_blocking_portal
 
 from fabric.errors import EngineError, InvalidRequest
-from fabric.testing._http import JSON, SSE
+from fabric.testing._http import HOST, JSON, SSE
 from fabric.testing._server import CONTROL, Server
 from fabric.testing._types import Fault, FaultKind, Received, Script, Settings, Stats, checked
 
@@ -88,7 +88,7 @@ class SimulatedEngine:
 
     @property
     def url(self) -> str:
-        return f"http://127.0.0.1:{self.settings.port}"
+        return f"http://{HOST}:{self.settings.port}"
 
     @property
     def pid(self) -> int | None:

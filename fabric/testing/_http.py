@@ -13,6 +13,7 @@ import msgspec
 
 from fabric.testing._types import Received
 
+HOST = "127.0.0.1"
 JSON = "application/json"
 SSE = "text/event-stream"
 
@@ -64,6 +65,7 @@ class Connection(asyncio.Protocol):
 
     def reply(self, value: object, status: int = 200) -> None:
         body = msgspec.json.encode(value)
+        self._head = b""
         self._send(b"%sContent-Length: %d\r\n\r\n%s" % (_head(status, JSON), len(body), body))
         self._replied()
 
@@ -77,6 +79,11 @@ class Connection(asyncio.Protocol):
         self._head = b""
         if last:
             self._replied()
+
+    @property
+    def begun(self) -> bool:
+        """Whether the head of the chunked reply has gone out."""
+        return not self._head
 
     def close(self) -> None:
         """Hangs up once what was written has gone out."""

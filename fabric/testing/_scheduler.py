@@ -115,6 +115,7 @@ class Scheduler:
         try:
             if generation.transfer:
                 await generation.transfer()
+                self.counts.transfers += 1
         except Refused as refusal:
             self._refuse(generation, str(refusal), refusal.status)
         else:
@@ -167,9 +168,6 @@ class Scheduler:
                 self._held[generation] = None
             case "crash":
                 self._crash()
-            case "cut":
-                self._leave(generation)
-                connection.close()
             case "end":
                 self._leave(generation)
                 connection.write(b"", last=True)
@@ -179,8 +177,11 @@ class Scheduler:
                 connection.write(
                     event(_dialects.error_body("injected fault", fault.status)) + done, last=True
                 )
-            case "error" | "status":
+            case "error" if not connection.begun:
                 self._refuse(generation, "injected fault", fault.status)
+            case _:  # a cut, or an error in a body that has no way to say so
+                self._leave(generation)
+                connection.close()
 
     def _refuse(self, generation: Generation, message: str, status: int) -> None:
         self._leave(generation)

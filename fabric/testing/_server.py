@@ -1,6 +1,7 @@
 """The simulated engine itself: it routes requests, and takes a test's orders."""
 
 import asyncio
+import functools
 from collections import deque
 from typing import Any, TypeVar
 
@@ -11,8 +12,9 @@ from fabric.errors import InvalidRequest
 from fabric.fleet import find_model
 from fabric.testing import _dialects
 from fabric.testing._answers import PROBE, Answer, Canned, Completion, embeddings
-from fabric.testing._http import Connection
-from fabric.testing._scheduler import Generation, Scheduler
+from fabric.testing._handshake import Handshakes
+from fabric.testing._http import HOST, Connection
+from fabric.testing._scheduler import Generation, Scheduler, Transfer
 from fabric.testing._types import Fault, Received, Refused, Rule, Script, Settings, checked
 
 CONTROL = "/_sim/"
@@ -24,6 +26,7 @@ class Server:
     def __init__(self, settings: Settings) -> None:
         self.dead = asyncio.Event()
         self._scheduler = Scheduler(settings, self.die)
+        self._handshakes = Handshakes()
         self._listeners: list[asyncio.Server] = []
         self._connections: set[Connection] = set()
         self._received: deque[Received] = deque(maxlen=_REMEMBERED)
@@ -35,22 +38,25 @@ class Server:
         return self._scheduler.settings
 
     async def listen(self) -> None:
-        loop = asyncio.get_running_loop()
+        connect = functools.partial(Connection, self._handle, self._connections)
+        loop, engine = asyncio.get_running_loop(), self.settings
         try:
-            listener = await loop.create_server(
-                lambda: Connection(self._handle, self._connections),
-                "127.0.0.1",
-                self.settings.port,
-                backlog=4096,
-            )
+            self._listening("port", await loop.create_server(connect, HOST, engine.port, backlog=4096))
+            if engine.role != "mixed":
+                link = await asyncio.start_server(self._handshakes.welcome, HOST, engine.link_port)
+                self._listening("link_port", link)
         except OSError as error:
+            self.die()
             raise InvalidRequest(f"Simulated engine: {error.strerror}") from None
+
+    def _listening(self, setting: str, listener: asyncio.Server) -> None:
         self._listeners.append(listener)
-        self._scheduler.settings = self.settings.changed({"port": listener.sockets[0].getsockname()[1]})
+        self._scheduler.settings = self.settings.changed({setting: listener.sockets[0].getsockname()[1]})
 
     def die(self) -> None:
         """Drops every connection and stops listening, as the death of its process would."""
         self._scheduler.stop()
+        self._handshakes.close()
         for listener in self._listeners:
             listener.close()
         for connection in list(self._connections):
@@ -131,20 +137,21 @@ class Server:
         if fault and fault.kind == "status":
             raise Refused("injected fault", fault.status)
         if script := _take(self._scripts, request):
-            answer: Answer = Canned(script.pieces, script.content_type, script.status)
+            canned = Canned(script.pieces, script.content_type, script.status)
+            self._scheduler.add(Generation(connection, canned, fault))
         else:
-            answer = self._answer(request)
-        self._scheduler.add(Generation(connection, answer, fault))
+            answer, transfer = self._answer(request)
+            self._scheduler.add(Generation(connection, answer, fault, transfer))
 
     def _probe(self, request: Received, connection: Connection) -> None:
         self._scheduler.counts.probes += 1
         self._authorize(request)
-        answer = self._answer(request)
+        answer, _ = self._answer(request)
         assert isinstance(answer, Completion)
         connection.begin(200, answer.content_type)
         connection.write(answer.as_probe(), last=True)
 
-    def _answer(self, request: Received) -> Answer:
+    def _answer(self, request: Received) -> tuple[Answer, Transfer | None]:
         if request.route not in (routes.CHAT, routes.COMPLETIONS, routes.EMBEDDINGS):
             raise Refused("no such route", 404)
         body, engine = _object(request.body), self.settings
@@ -154,9 +161,10 @@ class Server:
             raise Refused(f"the model {model!r} does not exist", 404)
         try:
             if request.route == routes.EMBEDDINGS:
-                return embeddings(body)
-            return Completion(engine, request.route, body)
-        except (AttributeError, LookupError, TypeError) as error:
+                return embeddings(body), None
+            answer = Completion(engine, request.route, body)
+            return answer, None if engine.role == "mixed" else self._handshakes.leg(engine, request, answer)
+        except (AttributeError, LookupError, TypeError, ValueError) as error:
             raise Refused(f"malformed request: {error!r}") from None
 
 

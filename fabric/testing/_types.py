@@ -108,6 +108,8 @@ class Stats(Struct, kw_only=True):
     finished: int = 0
     aborted: int = 0
     """Requests whose client hung up."""
+    transfers: int = 0
+    """Prefill/decode handshakes that succeeded."""
     tokens: int = 0
     prompt_tokens: int = 0
     cached_tokens: int = 0

@@ -18,6 +18,7 @@ _FAILED = pytest.StashKey[bool]()
 
 
 def pytest_configure(config):
+    config.addinivalue_line("markers", "redis: uses the rig (added by itself)")
     config.addinivalue_line("markers", "standalone: treats the rig's Redis as one server, so not for Cluster")
     # No test may reach a fabric that the developer has configured for real work.
     for name in list(os.environ):
@@ -25,8 +26,11 @@ def pytest_configure(config):
             del os.environ[name]
 
 
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     for item in items:
+        if "rig" in item.fixturenames:
+            item.add_marker("redis")
         if item.get_closest_marker("real"):
             item.add_marker(pytest.mark.timeout(900))  # the first of them waits for the downloads
         if ON_CLUSTER and item.get_closest_marker("standalone"):

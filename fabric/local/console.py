@@ -1,5 +1,6 @@
-"""How the local commands talk to the person who runs them."""
+"""How the local commands behave toward the terminal that runs them."""
 
+import signal
 import sys
 
 from fabric.text import printable
@@ -8,3 +9,8 @@ from fabric.text import printable
 def say(message: str) -> None:
     """One line of progress, kept off stdout."""
     print(printable(message), file=sys.stderr, flush=True)
+
+
+def treat_sigterm_as_ctrl_c() -> None:
+    """Both then unwind the stack, which stops the servers in the reverse of their starting order."""
+    signal.signal(signal.SIGTERM, signal.default_int_handler)

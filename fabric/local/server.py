@@ -2,6 +2,7 @@
 
 import os
 import socket
+import sys
 import tempfile
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -12,6 +13,11 @@ from fabric.errors import FabricError
 
 HOST = "127.0.0.1"
 START_TIMEOUT = 120
+
+
+def fabric_command(*arguments: str) -> list[str]:
+    # -P keeps a redis.py or a fabric/ in the current folder from being imported in place of ours.
+    return [sys.executable, "-P", "-m", "fabric", *arguments]
 
 
 def free_port() -> int:
@@ -40,7 +46,7 @@ class Server:
         grace: float = 0,
     ) -> None:
         self.name = name
-        self._grace = grace
+        self._quiet, self._grace = quiet, grace
         self._log = tempfile.TemporaryFile()  # noqa: SIM115 (it has no name, so even SIGKILL leaves nothing)
         self.group = ProcessGroup(argv, env=env, output=self._log if quiet else None)
 
@@ -54,6 +60,8 @@ class Server:
     def check(self) -> None:
         """Raises, with its last words, if it has ended."""
         if (status := self.group.process.poll()) is not None:
+            if status > 0 and not self._quiet:
+                sys.exit(status)  # it has told the user why
             raise FabricError(f"{self.name} {describe_exit(status)}{self._last_words()}")
 
     def wait_until(self, ready: Callable[[], object]) -> None:

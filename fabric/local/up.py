@@ -1,0 +1,115 @@
+"""A fabric on one machine: Redis, a worker for each engine, and a gateway."""
+
+import contextlib
+import ipaddress
+import os
+import socket
+import time
+from collections.abc import Sequence
+from typing import NoReturn
+from urllib.parse import urlsplit
+
+from fabric.client.blocking import Client
+from fabric.engines.engine import Engine
+from fabric.engines.process import describe_exit
+from fabric.errors import FabricError, InvalidRequest
+from fabric.local import models, ollama, valkey
+from fabric.local.console import say
+from fabric.local.server import HOST, Server, fabric_command, free_port, listening
+
+GRACE = 70
+"""Seconds for the gateway, and then each worker, to stop: a little over their own grace."""
+JOIN_WAIT = 15
+"""Seconds that the gateway is held back for workers, so that its first callers find their models."""
+
+
+def run(
+    redis_url: str,
+    engines: Sequence[str],
+    *,
+    model: str,
+    capacity: int | None,
+    host: str,
+    port: int,
+    no_auth: bool,
+) -> NoReturn:
+    for engine in engines:
+        Engine(engine).close()  # a malformed URL is refused before anything starts
+    _check_free(host, port)
+    with contextlib.ExitStack() as stack:
+        client = stack.enter_context(Client(redis_url))
+        vital = []
+        if address := _vacant_loopback(redis_url):
+            vital.append(stack.enter_context(valkey.serve(*address)))
+            say(f"Started {vital[0].name} on port {address[1]}. It keeps nothing once this command ends.")
+        others = {worker.id for worker in client.workers()}
+        if not engines:
+            store, engine_port = models.store(model), free_port()
+            vital.append(stack.enter_context(ollama.serve(store, engine_port)))
+            engines, capacity = [f"http://{HOST}:{engine_port}"], capacity or ollama.SLOTS
+
+        def start(name: str, *arguments: str, **settings: str) -> Server:
+            # URLs go by the environment, where other users cannot read their passwords.
+            env = {**os.environ, "FABRIC_REDIS_URL": redis_url, **settings}
+            argv = fabric_command(*arguments)
+            return stack.enter_context(Server(name, argv, env=env, quiet=False, grace=GRACE))
+
+        flags = ["--capacity", str(capacity)] if capacity else []
+        named = {f"{socket.gethostname()}-{n}": engine for n, engine in enumerate(engines, 1)}
+        workers = [start(n, "worker", "--name", n, *flags, FABRIC_ENGINE=url) for n, url in named.items()]
+        served = _wait_for(workers, client, others)
+
+        port = port or free_port()
+        flags = ["--no-auth"] if no_auth else []
+        gateway = start("The gateway", "gateway", "--host", host, "--port", str(port), *flags)
+        gateway.wait_until(lambda: listening(host, port))
+        say(f"Serving {', '.join(served) or 'no model yet'}. Ctrl-C stops everything.")
+        print(f"http://[{host}]:{port}/v1" if ":" in host else f"http://{host}:{port}/v1", flush=True)
+        _watch([*vital, gateway], workers)
+
+
+def _check_free(host: str, port: int) -> None:
+    try:
+        family, *_, address = socket.getaddrinfo(host, port)[0]
+        socket.create_server(address, family=family).close()
+    except (OSError, UnicodeError) as error:
+        raise InvalidRequest(f"Cannot listen on {host}:{port}: {error}. Try --host or --port.") from None
+
+
+def _vacant_loopback(url: str) -> tuple[str, int] | None:
+    """The address at which a plain server of ours would answer this URL, if none does yet."""
+    parts = urlsplit(url)
+    if parts.scheme != "redis" or parts.username or parts.password:
+        return None
+    name, port = parts.hostname or "localhost", parts.port or 6379
+    host = HOST if name == "localhost" else name
+    try:
+        vacant = ipaddress.ip_address(host).is_loopback and not listening(name, port)
+    except ValueError:  # a name, not an address
+        return None
+    return (host, port) if vacant else None
+
+
+def _wait_for(workers: list[Server], client: Client, others: set[str]) -> list[str]:
+    """The models of the workers that joined in time. The rest say what they wait for, and join later."""
+    deadline = time.monotonic() + JOIN_WAIT
+    while True:
+        for worker in workers:
+            worker.check()
+        joined = [w for w in client.workers() if w.id not in others and w.state == "ready"]
+        if len(joined) >= len(workers) or time.monotonic() > deadline:
+            return sorted({model for worker in joined for model in worker.models})
+        time.sleep(0.05)
+
+
+def _watch(vital: list[Server], workers: list[Server]) -> NoReturn:
+    alive = set(workers)
+    while alive:
+        time.sleep(0.2)
+        for server in vital:
+            server.check()
+        for worker in list(alive):
+            if (status := worker.group.process.poll()) is not None:
+                alive.remove(worker)
+                say(f"Worker {worker.name} {describe_exit(status)}.")
+    raise FabricError("No worker is left.")

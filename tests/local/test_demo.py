@@ -1,0 +1,61 @@
+"""`fabric demo`, as a user runs it."""
+
+import contextlib
+import os
+import signal
+import subprocess
+
+import pytest
+
+from tests.support import free_port, until
+from tests.support.family import Family
+from tests.support.rig import FABRIC
+
+pytestmark = pytest.mark.real
+
+
+@contextlib.contextmanager
+def demo(*arguments, **env):
+    """Afterwards, nothing that it started may be left."""
+    family = Family()
+    with subprocess.Popen(
+        [*FABRIC, "demo", *arguments],
+        env=os.environ | family.env | env,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        text=True,
+    ) as process:
+        try:
+            yield process, family
+        finally:
+            process.kill()
+    until(lambda: not family.members())
+
+
+def test_the_answer_survives_its_worker_and_is_alone_on_stdout():
+    elsewhere = {"FABRIC_REDIS_URL": f"redis://127.0.0.1:{free_port()}", "FABRIC_MODEL": "x"}
+    with demo("--max-tokens", "100", FABRIC_NAMESPACE="mine", **elsewhere) as (process, _):
+        answer, progress = process.communicate()
+    assert process.returncode == 0, progress
+    assert "blue" in answer
+    assert "worker" not in answer
+    killed, finished = progress.splitlines()[-2:]
+    assert (killed.split()[:2], finished.split()[:3]) in [
+        (["[Killed", first], [second, "took", "over"])
+        for first, second in [("worker-a", "worker-b"), ("worker-b", "worker-a")]
+    ]
+
+
+@pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL, "closed pipe"], ids=str)
+def test_nothing_is_left_however_it_ends(ending):
+    with demo() as (process, family):
+        assert process.stdout.read(1)
+        assert family.members("runner")
+        listeners = [c for m in family.members() for c in m.net_connections() if c.status == "LISTEN"]
+        assert {listener.laddr.ip for listener in listeners} == {"127.0.0.1"}
+
+        process.stdout.close() if ending == "closed pipe" else process.send_signal(ending)
+        progress = process.stderr.read()
+        assert process.wait() != 0
+    assert "Traceback" not in progress
+    assert "Exception" not in progress

@@ -6,9 +6,7 @@ from fabric.cli._local import LocalModel
 
 
 def command(
-    prompt: Annotated[
-        str, typer.Argument(help="What to ask.")
-    ] = "Why is the sky blue? Answer in one paragraph.",
+    prompt: Annotated[str, typer.Argument(help="What to ask.")] = "In one paragraph, why is the sky blue?",
     model: LocalModel = None,
     max_tokens: Annotated[
         int, typer.Option(envvar="FABRIC_MAX_TOKENS", min=1, help="The answer's limit.")

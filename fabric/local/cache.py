@@ -50,17 +50,3 @@ def _locked(path: Path) -> Iterator[None]:
             say(f"Waiting for another process to fetch {path.stem}")
             fcntl.flock(lock, fcntl.LOCK_EX)
         yield
-
-
-@contextlib.contextmanager
-def fetching(what: str) -> Iterator[None]:
-    """Announces a download, and puts its failure on one line."""
-    try:
-        say(f"Fetching {what} into {root()}")
-        yield
-    except ModuleNotFoundError:
-        raise FabricError(
-            f"Fetching {what} needs the `local` extra: run `pip install '.[local]'` in Fabric's source."
-        ) from None
-    except Exception as error:  # the downloaders' errors share no base class
-        raise FabricError(f"Cannot fetch {what}: {' '.join(str(error).split())}") from error

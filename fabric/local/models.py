@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 
 from fabric.errors import InvalidRequest
-from fabric.local import cache, ollama
+from fabric.local import cache, downloads, ollama
 from fabric.local.console import say
 from fabric.local.server import Server, free_port
 
@@ -60,18 +60,11 @@ def _name(model: str) -> str:
 
 
 def _download(repository: str, folder: Path) -> None:
-    with cache.fetching(repository):
-        from huggingface_hub import snapshot_download
-
-        weights = snapshot_download(
-            repository,
-            local_dir=folder / "weights",
-            allow_patterns=["*.json", "*.txt", "*.safetensors", "tokenizer.model", "*.jinja"],
-            ignore_patterns="*/*",
-        )
+    weights = folder / "weights"
+    downloads.weights(repository, weights)
     # More threads only wait for each other on so small a model, and on a busy machine they crawl.
     settings = "PARAMETER num_thread 1\n" if repository == SMALL else ""
-    _create(_name(repository), Path(weights), folder, settings)
+    _create(_name(repository), weights, folder, settings)
     shutil.rmtree(weights)
 
 
@@ -101,9 +94,5 @@ def _speaks_chatml(weights: Path) -> bool:
 def _run_ollama(folder: Path, *arguments: str) -> None:
     port = free_port()
     argv, env = [ollama.program(), *arguments], ollama.environment(folder, port)
-    with (
-        ollama.serve(folder, port),
-        Server(f"`ollama {arguments[0]}`", argv, env=env, quiet=not sys.stderr.isatty()) as command,
-    ):
-        if command.group.process.wait():
-            command.check()
+    with ollama.serve(folder, port):
+        Server(f"`ollama {arguments[0]}`", argv, env=env, quiet=not sys.stderr.isatty()).finish()

@@ -1,12 +1,10 @@
 """Finds a server on PATH, or fetches conda-forge's build of it."""
 
-import asyncio
 import shutil
-import sys
-from pathlib import Path
+from functools import partial
 from typing import NamedTuple
 
-from fabric.local import cache
+from fabric.local import cache, downloads
 
 
 class Package(NamedTuple):
@@ -27,24 +25,5 @@ def find(package: Package, *substitutes: str) -> str:
 
 def fetch(package: Package) -> str:
     """The path of conda-forge's build, whatever is on PATH."""
-
-    def build(prefix: Path) -> None:
-        with cache.fetching(package.program):
-            asyncio.run(_install(package.spec, prefix))
-
-    return str(cache.entry(f"programs/{package.program}", build) / "bin" / package.program)
-
-
-async def _install(spec: str, prefix: Path) -> None:
-    import rattler
-
-    downloads = cache.root() / "downloads"
-    records = await rattler.solve(
-        ["conda-forge"],
-        [spec],
-        gateway=rattler.Gateway(cache_dir=downloads / "index"),
-        virtual_packages=rattler.VirtualPackage.detect(),
-    )
-    await rattler.install(
-        records, prefix, cache_dir=downloads / "packages", show_progress=sys.stderr.isatty()
-    )
+    prefix = cache.entry(f"programs/{package.program}", partial(downloads.package, package.spec))
+    return str(prefix / "bin" / package.program)

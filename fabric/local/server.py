@@ -1,4 +1,4 @@
-"""A server on loopback that this process starts, waits for and stops."""
+"""A server, or a command, that this process starts, waits for and stops."""
 
 import os
 import socket
@@ -71,6 +71,12 @@ class Server:
             if time.monotonic() > deadline:
                 raise FabricError(f"{self.name} was not ready after {START_TIMEOUT} s{self._last_words()}")
             time.sleep(0.05)
+
+    def finish(self) -> None:
+        """Waits for a command that ends by itself, and raises unless it succeeds."""
+        with self:
+            if self.group.process.wait():
+                self.check()
 
     def _last_words(self) -> str:
         size = os.fstat(self._log.fileno()).st_size

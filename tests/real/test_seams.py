@@ -11,7 +11,7 @@ pytestmark = pytest.mark.real
 PASSAGE = (
     "The old lighthouse stood on a narrow ledge above the harbour. Every evening its keeper climbed "
     "ninety stone steps, trimmed the wick, and wrote the weather in a green notebook. Fishermen came "
-    "home by that light for forty years, through fog and snow, and not one boat was lost on the rocks."
+    "home by that light for forty years. Not one boat was lost on the rocks in all that time."
 )
 COPY = [
     {"role": "user", "content": "Repeat exactly: Bees visit many flowers. Then they fly home."},

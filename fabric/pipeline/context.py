@@ -1,0 +1,56 @@
+"""What the steps of one run share."""
+
+import contextlib
+from collections.abc import Mapping
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+from fabric.client import bodies
+from fabric.client.asynchronous import AsyncClient
+from fabric.client.results import Usage
+from fabric.errors import InvalidRequest
+from fabric.jobs import JobOptions
+
+if TYPE_CHECKING:
+    from aiohttp import ClientSession
+
+CONNECT_SECONDS = 30
+SILENCE_SECONDS = 300
+
+
+class Context(contextlib.AsyncExitStack):
+    """Connections are made when a step first needs them, and closed with the run."""
+
+    def __init__(self, client: AsyncClient | None, keywords: Mapping[str, Any]) -> None:
+        super().__init__()
+        checked, _ = bodies.split(keywords, {})
+        if checked.idempotency_key:
+            raise InvalidRequest("A pipeline's run is many jobs, so it cannot have an idempotency key.")
+        self._given = client
+        self.timeout = checked.timeout
+        self.params = dict(keywords)
+        """Generation parameters, for model steps."""
+        self.options = {
+            name: self.params.pop(name) for name in JobOptions.__struct_fields__ if name in keywords
+        }
+        """For every job of the run."""
+        self.options.pop("timeout", None)
+        self.usage = Usage(0, 0, 0)
+
+    @cached_property
+    def client(self) -> AsyncClient:
+        return self._given or self.push_async_exit(AsyncClient())
+
+    @cached_property
+    def http(self) -> "ClientSession":
+        import aiohttp
+
+        timeout = aiohttp.ClientTimeout(sock_connect=CONNECT_SECONDS, sock_read=SILENCE_SECONDS)
+        return self.push_async_exit(aiohttp.ClientSession(timeout=timeout))
+
+    def count(self, more: Usage) -> None:
+        self.usage = Usage(
+            self.usage.input_tokens + more.input_tokens,
+            self.usage.output_tokens + more.output_tokens,
+            self.usage.cached_tokens + more.cached_tokens,
+        )

@@ -1,0 +1,182 @@
+"""The kinds of step. None keeps anything from one call to the next, so runs can share them."""
+
+import contextlib
+import inspect
+from abc import ABC, abstractmethod
+from collections.abc import AsyncGenerator, Callable, Generator, Mapping
+from typing import Any, NamedTuple
+from urllib.parse import urlsplit
+
+import anyio.to_thread
+
+from fabric.client import bodies
+from fabric.errors import EngineError, InvalidRequest
+from fabric.pipeline import replies
+from fabric.pipeline.context import Context
+from fabric.pipeline.results import Data
+
+_END = object()
+_ERROR_BYTES = 65_536
+
+
+class Call(NamedTuple):
+    """One call of a step."""
+
+    inputs: Data
+    context: Context
+    emit: replies.Emit
+    """Passes on a part of the output. It waits while the caller's reader is behind."""
+    live: bool
+    """Whether anything takes the parts before the step ends."""
+
+
+class Step(ABC):
+    @abstractmethod
+    async def answer(self, call: Call) -> Data:
+        """Returns the output, less what it has emitted."""
+
+
+class Function(Step):
+    """A function from dict to dict, or a generator of dicts. A blocking one runs in a thread."""
+
+    def __init__(self, function: Callable[[Data], Any]) -> None:
+        self._function = function
+        self._blocks = not (inspect.iscoroutinefunction(function) or inspect.isasyncgenfunction(function))
+
+    async def answer(self, call: Call) -> Data:
+        made = await _in_thread(self._function, call.inputs) if self._blocks else self._function(call.inputs)
+        if inspect.isawaitable(made):
+            made = await made
+        if inspect.isgenerator(made):
+            made = _from_thread(made)
+        if not inspect.isasyncgen(made):
+            return as_data(made, "the function")
+        async with contextlib.aclosing(made):
+            async for part in made:
+                await call.emit(as_data(part, "the generator"))
+        return {}
+
+
+class Model(Step):
+    """A chat model on the fabric.
+
+    It answers its input's `messages`, or else its `prompt`, or else its `text`. Its output has `text`
+    and `finish_reason`, and `reasoning` and `tool_calls` if there are any.
+    """
+
+    def __init__(self, model: str | None = None, *, fixed: bool = False, **keywords: Any) -> None:
+        """
+        Args:
+            model: May be left out when the fabric serves exactly one.
+            fixed: Ignore the run's generation parameters, as a classifier or a query rewriter should.
+            keywords: As for `fabric.generate`. Those given to the run take their place.
+        """
+        bodies.split(keywords, {})
+        self._keywords = {"model": bodies.model_name(model), **keywords}
+        self._fixed = fixed
+
+    async def answer(self, call: Call) -> Data:
+        inputs, context = call.inputs, call.context
+        key = next((key for key in ("messages", "prompt", "text") if key in inputs), None)
+        if key is None:
+            raise ValueError(f"a model needs `messages`, `prompt` or `text`, and was given {list(inputs)}")
+        params = {} if self._fixed else context.params
+        keywords = self._keywords | params | context.options
+        keywords["extra_body"] = (self._keywords.get("extra_body") or {}) | (params.get("extra_body") or {})
+        if call.live:
+            async with context.client.stream(inputs[key], **keywords) as chunks:
+                async for chunk in chunks:
+                    await replies.emit_words(chunk, call.emit)
+                result = await chunks.result()
+        else:  # a job that has delivered nothing can always start again
+            result = await context.client.generate(inputs[key], **keywords)
+            await replies.emit_words(result, call.emit)
+        context.count(result.usage)
+        return replies.ending(result)
+
+
+class Service(Step):
+    """A route of a pool on the fabric. The input is the JSON body, and the reply the output.
+
+    A reply that is no JSON object, such as audio, is the output's `content`. If the body has a true
+    `stream`, the reply's events are passed on as they come.
+    """
+
+    def __init__(self, route: str, *, model: str | None = None, **keywords: Any) -> None:
+        """
+        Args:
+            route: One that the pool's workers allow, such as /v1/rerank.
+            model: The pool's name.
+            keywords: As for `fabric.request`: job options, and fields to add to the body.
+        """
+        _, self._fields = bodies.split(keywords, {})
+        bodies.service(route, {}, model, self._fields, streamed=False, content_type=None)
+        self._route = route
+        self._keywords = {"model": model, **keywords}
+
+    async def answer(self, call: Call) -> Data:
+        client, keywords = call.context.client, self._keywords | call.context.options
+        if not (call.inputs | self._fields).get("stream"):
+            return replies.as_output(await client.request(self._route, call.inputs, **keywords))
+        async with client.request_stream(self._route, call.inputs, **keywords) as reply:
+            return await replies.read(reply, lambda: reply.content_type, call.emit)
+
+
+class Url(Step):
+    """As `Service`, for a server outside the fabric: one POST, with no queue and no second attempt."""
+
+    def __init__(self, url: str, *, token: str | None = None) -> None:
+        """`token` is sent as a bearer token, to this URL alone: a redirect is not followed."""
+        try:
+            parts = urlsplit(url)
+            valid = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
+        except (AttributeError, ValueError):
+            valid = False
+        if not valid:
+            raise InvalidRequest("A step's URL must be like http://host:port/path or https://host/path.")
+        if not (token is None or (isinstance(token, str) and token and token.isprintable())):
+            raise InvalidRequest("A bearer token must be text on one line, and not empty.")
+        self._url = url
+        self._address = parts.netloc.rpartition("@")[2] + parts.path  # a query may hold a key too
+        self._headers = {"Content-Type": "application/json"}
+        if token:
+            self._headers["Authorization"] = f"Bearer {token}"
+
+    async def answer(self, call: Call) -> Data:
+        import aiohttp
+
+        body = bodies.encode(call.inputs)
+        try:
+            async with call.context.http.post(
+                self._url, data=body, headers=self._headers, allow_redirects=False
+            ) as reply:
+                if reply.status < 300:
+                    return await replies.read(reply.content.iter_any(), lambda: reply.content_type, call.emit)
+                said = await reply.content.read(_ERROR_BYTES)
+        except aiohttp.ClientError as error:  # whose text may quote the whole URL
+            why = getattr(error, "strerror", None) or type(error).__name__
+            raise EngineError(f"No whole reply from {self._address}: {why}") from None
+        raise EngineError(
+            f"{self._address} answered {reply.status}: {said[:500].decode(errors='replace').strip()}",
+            status=reply.status if reply.status >= 400 else 502,
+            body=said,
+            content_type=reply.content_type,
+        )
+
+
+def as_data(value: object, giver: str) -> Data:
+    """A copy, so that one step's changes to it are not another's."""
+    if not isinstance(value, Mapping):
+        raise TypeError(f"{giver} must give a dict, not {type(value).__name__}")
+    return dict(value)
+
+
+async def _in_thread(function: Callable[..., Any], *args: Any) -> Any:
+    # With a shared limit on threads, steps that wait for each other could deadlock.
+    unlimited = anyio.CapacityLimiter(1)
+    return await anyio.to_thread.run_sync(function, *args, abandon_on_cancel=True, limiter=unlimited)
+
+
+async def _from_thread(parts: Generator[Any, Any, Any]) -> AsyncGenerator[Any, None]:
+    while (part := await _in_thread(next, parts, _END)) is not _END:
+        yield part

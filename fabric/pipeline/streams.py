@@ -1,0 +1,129 @@
+"""A run's parts as they appear, for async and blocking readers. They behave as the SDK's streams do."""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncGenerator, Callable, Coroutine, Generator
+from typing import Any, Self
+
+from fabric.client.blocking import Client
+from fabric.errors import JobCancelled
+from fabric.pipeline.results import Outputs, Part
+
+READ_AHEAD = 32
+
+
+class Buffer:
+    """Holds the steps back while their reader is behind. A model's tokens then wait in Redis."""
+
+    def __init__(self) -> None:
+        self._parts: asyncio.Queue[Part | None] = asyncio.Queue()
+        self._room = asyncio.Semaphore(READ_AHEAD)
+
+    @property
+    def full(self) -> bool:
+        return self._room.locked()
+
+    async def put(self, part: Part) -> None:
+        await self._room.acquire()
+        self._parts.put_nowait(part)
+
+    def end(self) -> None:
+        self._parts.put_nowait(None)
+
+    async def get(self) -> Part | None:
+        part = await self._parts.get()
+        self._room.release()
+        return part
+
+
+class _Driver:
+    """Runs the steps in a task of their own, for as long as someone iterates over `parts`."""
+
+    def __init__(self, execute: Callable[[Buffer], Coroutine[Any, Any, Outputs]]) -> None:
+        self._execute = execute
+        self._task: asyncio.Task[Outputs] | None = None
+
+    async def parts(self) -> AsyncGenerator[Part, None]:
+        buffer = Buffer()
+        task = self._task = asyncio.create_task(self._execute(buffer))
+        task.add_done_callback(lambda _: buffer.end())
+        task.add_done_callback(lambda _: task.cancelled() or task.exception())  # a reader may leave first
+        try:
+            while part := await buffer.get():
+                yield part
+            task.result()
+        finally:
+            if task.cancel():
+                await asyncio.wait([task])
+
+    def result(self) -> Outputs:
+        if not (self._task and self._task.done()) or self._task.cancelled():
+            raise JobCancelled("The stream was left before its end, which cancels its run.")
+        return self._task.result()
+
+
+class AsyncParts:
+    """Leaving cancels the run: at the end of an `async with` block, or with no block, of the loop."""
+
+    def __init__(self, execute: Callable[[Buffer], Coroutine[Any, Any, Outputs]]) -> None:
+        self._driver = _Driver(execute)
+        self._parts = self._driver.parts()
+        self._in_block = False
+
+    async def result(self) -> Outputs:
+        """What `arun` would give. Waits for it, and skips the parts that have not been read."""
+        async for _ in self._parts:
+            pass
+        return self._driver.result()
+
+    async def aclose(self) -> None:
+        await self._parts.aclose()
+
+    async def __aenter__(self) -> Self:
+        self._in_block = True
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.aclose()
+
+    async def __aiter__(self) -> AsyncGenerator[Part, None]:
+        async with contextlib.nullcontext() if self._in_block else contextlib.aclosing(self):
+            async for part in self._parts:
+                yield part
+
+    async def __anext__(self) -> Part:
+        return await anext(self._parts)
+
+
+class Parts:
+    """Leaving cancels the run: at the end of a `with` block, or with no block, of the loop."""
+
+    def __init__(self, execute: Callable[[Buffer], Coroutine[Any, Any, Outputs]], client: Client) -> None:
+        self._client = client  # a client that nothing refers to is closed
+        self._driver = _Driver(execute)
+        self._parts = client.portal.iterate(self._driver.parts())
+        self._in_block = False
+
+    def result(self) -> Outputs:
+        """What `run` would give. Waits for it, and skips the parts that have not been read."""
+        for _ in self._parts:
+            pass
+        return self._driver.result()
+
+    def close(self) -> None:
+        self._parts.close()
+
+    def __enter__(self) -> Self:
+        self._in_block = True
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __iter__(self) -> Generator[Part, None, None]:
+        with contextlib.nullcontext() if self._in_block else contextlib.closing(self):
+            while part := next(self._parts, None):
+                yield part
+
+    def __next__(self) -> Part:
+        return next(self._parts)

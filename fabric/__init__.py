@@ -1,0 +1,79 @@
+"""Make your LLM servers act as one, on Redis Streams.
+
+The functions here share one client, which finds Redis at FABRIC_REDIS_URL:
+
+    import fabric
+
+    print(fabric.generate("Why is the sky blue?").text)
+"""
+
+from fabric.client.asynchronous import AsyncClient, AsyncJob
+from fabric.client.blocking import ByteStream, Client, Job, Stream
+from fabric.client.default import (
+    available,
+    embed,
+    generate,
+    job,
+    map,
+    request,
+    request_stream,
+    stream,
+    submit,
+    workers,
+)
+from fabric.client.results import Chunk, Embeddings, Result, Usage
+from fabric.client.streams import AsyncByteStream, AsyncStream
+from fabric.errors import (
+    BusUnavailable,
+    EngineError,
+    FabricError,
+    InvalidRequest,
+    JobCancelled,
+    JobNotFound,
+    JobTimeout,
+    QueueFull,
+    StreamInterrupted,
+    UnknownModel,
+)
+from fabric.fleet import WorkerStatus
+from fabric.jobs import JobStatus
+from fabric.pipeline import Pipeline, StepFailed
+
+__all__ = [
+    "AsyncByteStream",
+    "AsyncClient",
+    "AsyncJob",
+    "AsyncStream",
+    "BusUnavailable",
+    "ByteStream",
+    "Chunk",
+    "Client",
+    "Embeddings",
+    "EngineError",
+    "FabricError",
+    "InvalidRequest",
+    "Job",
+    "JobCancelled",
+    "JobNotFound",
+    "JobStatus",
+    "JobTimeout",
+    "Pipeline",
+    "QueueFull",
+    "Result",
+    "StepFailed",
+    "Stream",
+    "StreamInterrupted",
+    "UnknownModel",
+    "Usage",
+    "WorkerStatus",
+    "available",
+    "embed",
+    "generate",
+    "job",
+    "map",
+    "request",
+    "request_stream",
+    "stream",
+    "submit",
+    "workers",
+]

@@ -106,6 +106,7 @@ class AsyncClient:
 
     async def generate(
         self,
+        /,
         prompt: Prompt,
         *,
         model: str | None = None,
@@ -129,6 +130,7 @@ class AsyncClient:
 
     def stream(
         self,
+        /,
         prompt: Prompt,
         *,
         model: str | None = None,
@@ -143,6 +145,7 @@ class AsyncClient:
 
     async def submit(
         self,
+        /,
         prompt: Prompt,
         *,
         model: str | None = None,
@@ -150,7 +153,7 @@ class AsyncClient:
         json: bool | Mapping[str, Any] = False,
         **keywords: Any,
     ) -> AsyncJob:
-        """Queues a job that runs with no reader and outlives this process. Arguments are as for `generate`."""
+        """Queues a job that runs with no reader and outlives this process. Arguments: see `generate`."""
         options, fields = bodies.split(keywords, self._defaults)
         request = bodies.chat(prompt, model, fields, streamed=True, system=system, json=json)
         return self.job(await self._caller.submit(request, options))
@@ -160,7 +163,7 @@ class AsyncClient:
         return AsyncJob(self._caller, str(id))
 
     async def embed(
-        self, texts: str | Iterable[str], *, model: str | None = None, **keywords: Any
+        self, /, texts: str | Iterable[str], *, model: str | None = None, **keywords: Any
     ) -> Embeddings:
         """A vector for each text, from one job. Keywords are as for `generate`."""
         options, fields = bodies.split(keywords, self._defaults)
@@ -169,6 +172,7 @@ class AsyncClient:
 
     def map(
         self,
+        /,
         prompts: Iterable[Prompt] | AsyncIterable[Prompt],
         *,
         model: str | None = None,
@@ -193,6 +197,7 @@ class AsyncClient:
 
     async def request(
         self,
+        /,
         route: str,
         body: Any,
         *,
@@ -216,6 +221,7 @@ class AsyncClient:
 
     def request_stream(
         self,
+        /,
         route: str,
         body: Any,
         *,

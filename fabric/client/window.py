@@ -89,12 +89,12 @@ class Window:
 
 async def patiently(send: Callable[[], Awaitable[T]]) -> T:
     """Tries again for a while when Redis is full or away, lest a short outage fail jobs by the thousand."""
-    deadline, pause = time.monotonic() + PATIENCE_SECONDS, 0.05
+    waited, pause = 0.0, 0.05
     while True:
         try:
             return await send()
         except (BusUnavailable, QueueFull):
-            if time.monotonic() > deadline:
+            if waited > PATIENCE_SECONDS:
                 raise
         await asyncio.sleep(pause)
-        pause = min(2 * pause, 2)
+        waited, pause = waited + pause, min(2 * pause, 2)

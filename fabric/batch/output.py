@@ -1,0 +1,154 @@
+"""The output file, which is also the only record of a batch's progress.
+
+Each line's id names the input and the request's number in it. So the file itself says whose it is and
+what is left to do, wherever it is moved.
+"""
+
+import base64
+import fcntl
+import json
+import os
+import re
+import shutil
+from codecs import BOM_UTF8
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any, BinaryIO, Self
+
+from fabric.batch.source import Line, Source
+from fabric.client.results import Reply, decode
+from fabric.errors import EngineError, FabricError, InvalidRequest
+
+# What Python's splitlines() and some editors take for the end of a line, and halves of characters.
+_UNSAFE = re.compile(r"[\x85\u2028\u2029\ud800-\udfff]")
+
+
+class Output:
+    """Appends one line for each request. Only one process at a time has a file open as this."""
+
+    def __init__(self, path: Path, source: Source, *, retry: bool) -> None:
+        """Takes stock of an earlier run. With `retry`, its failures are taken out, to be run again."""
+        if path.exists() and not path.is_file():
+            raise InvalidRequest(f"--output must be a plain file, since a rerun reads it: {path} is not")
+        self.path = path.resolve()
+        self.succeeded = self.failed = 0
+        self._prefix = f"batch_req_{source.digest}_"
+        self._written = bytearray(source.count + 1)
+        self._file = _claim(self.path)
+        try:
+            self._resume(retry)
+        except BaseException:
+            self._file.close()
+            raise
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        with self._file:
+            os.fsync(self._file.fileno())
+
+    def __contains__(self, line: Line) -> bool:
+        return bool(self._written[line.number])
+
+    def write(self, line: Line, ending: Reply | FabricError) -> None:
+        """Once this returns, the line outlives the process."""
+        response = error = None
+        if isinstance(ending, Reply):
+            response = _response(200, ending)
+        else:
+            error = {"code": ending.code, "message": str(ending)}
+            if isinstance(ending, EngineError):
+                response = _response(ending.status, ending)
+        record = {
+            "id": f"{self._prefix}{line.number}",
+            "custom_id": line.custom_id,
+            "response": response,
+            "error": error,
+        }
+        text = json.dumps(record, ensure_ascii=False, separators=(",", ":"))
+        self._file.write(_UNSAFE.sub(lambda found: f"\\u{ord(found[0]):04x}", text).encode() + b"\n")
+        self._file.flush()
+        self._count(line.number, failed=error is not None)
+
+    def _count(self, number: int, *, failed: bool) -> None:
+        self._written[number] = True
+        self.failed += failed
+        self.succeeded += not failed
+
+    def _resume(self, retry: bool) -> None:
+        """Reads the whole file before it changes anything."""
+        tidy_size = 0
+        for number, failed, text in self._records():
+            if self._written[number]:
+                raise InvalidRequest(f"{self.path} has two lines for request {number}. Remove one")
+            if not (failed and retry):
+                self._count(number, failed=failed)
+                tidy_size += len(text)
+        self._file.seek(-min(self._file.tell(), 1), os.SEEK_END)
+        if self._file.read() not in (b"", b"\n") or self._file.tell() != tidy_size:
+            self._rewrite(text for _, failed, text in self._records() if not (failed and retry))
+
+    def _records(self) -> Iterator[tuple[int, bool, bytes]]:
+        """Each whole line's number, whether it failed, and its text. A torn last line is left out."""
+        self._file.seek(0)
+        opening, ours = f'{{"id":"{self._prefix}'.encode(), False
+        for place, raw in enumerate(self._file, start=1):
+            if not (text := raw.removeprefix(BOM_UTF8).strip()):
+                continue
+            try:
+                record = json.loads(text)
+                id, failed = str(record["id"]), record["error"] is not None
+            except (ValueError, LookupError, TypeError, RecursionError):
+                if not raw.endswith(b"\n") and (ours or opening.startswith(text[: len(opening)])):
+                    return
+                raise InvalidRequest(
+                    f"{self.path}: line {place} is not batch output. Repair it, or choose another --output"
+                ) from None
+            number = id.removeprefix(self._prefix)
+            if number == id or not (number.isdecimal() and int(number) < len(self._written)):
+                raise InvalidRequest(
+                    f"{self.path} holds the output of a different input, --model or --max-tokens. "
+                    "Choose another --output"
+                )
+            ours = True
+            yield int(number), failed, text + b"\n"
+
+    def _rewrite(self, lines: Iterable[bytes]) -> None:
+        """Replaces the file in one step, so a kill leaves the old one or the new."""
+        draft = self.path.with_name(f".{self.path.name}.draft")
+        file = _claim(draft)
+        file.truncate(0)
+        shutil.copymode(self.path, draft)
+        file.writelines(lines)
+        file.flush()
+        os.fsync(file.fileno())
+        draft.replace(self.path)
+        self._file.close()
+        self._file = file
+
+
+def _claim(path: Path) -> BinaryIO:
+    """Opens it for this process alone. The lock goes when the process does, however that happens."""
+    file = path.open("a+b")
+    try:
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        pass
+    else:
+        if os.path.samestat(os.fstat(file.fileno()), path.stat()):  # else another run has just replaced it
+            return file
+    file.close()
+    raise InvalidRequest(f"Another `fabric batch` is writing to {path}. Wait for it, or stop it")
+
+
+def _response(status: int, reply: Reply | EngineError) -> dict[str, Any]:
+    return {"status_code": status, "request_id": reply.job_id, "body": _body(reply)}
+
+
+def _body(reply: Reply | EngineError) -> Any:
+    if not reply.content:
+        return None
+    if isinstance(body := decode(reply.content), bytes):
+        return {"content_type": reply.content_type, "base64": base64.b64encode(body).decode()}
+    return body

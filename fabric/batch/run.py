@@ -1,0 +1,92 @@
+"""Runs the requests that an output still lacks.
+
+A line is a detached job whose idempotency key comes from the input, the output's path and the line's
+number. So the job goes on when the command dies, and the next run's submit finds it again. It is deleted
+from Redis as soon as its line is written.
+"""
+
+import contextlib
+import hashlib
+import os
+from functools import partial
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from fabric.batch.output import Output
+from fabric.batch.source import Line, Source
+from fabric.client.caller import Caller
+from fabric.client.progress import Progress
+from fabric.client.results import Reply
+from fabric.client.streams import AsyncStream
+from fabric.client.window import Window, patiently
+from fabric.errors import BusUnavailable, FabricError, InvalidRequest, JobNotFound, QueueFull, UnknownModel
+from fabric.jobs import JobOptions
+
+Targets = dict[tuple[str | None, str], str | FabricError]
+
+
+async def run(
+    caller: Caller, source: Source, path: Path, options: JobOptions, *, window: int | None, retry: bool
+) -> Output:
+    """Returns the closed output, for its counts."""
+    targets = await _resolve(caller, source)
+    models = {model for model in targets.values() if isinstance(model, str)}
+    with (
+        Output(path, source, retry=retry) as output,
+        contextlib.closing(Progress(source.count, done=output.succeeded + output.failed)) as progress,
+        contextlib.closing(Window(caller, models, options.requires, window)) as jobs,
+    ):
+        batch = hashlib.sha256(source.digest.encode() + os.fsencode(output.path)).hexdigest()[:32]
+
+        async def finish(line: Line) -> None:
+            keyed = replace(options, idempotency_key=f"batch:{batch}:{line.number}")
+            ending = await _answer(caller, line, targets[line.request.model, line.request.route], keyed)
+            output.write(line, ending)
+            progress.advance(failed=isinstance(ending, FabricError))
+            if ending.job_id:
+                with contextlib.suppress(BusUnavailable):  # it expires by itself
+                    await caller.forget(ending.job_id)
+
+        for line in source:
+            if line not in output:
+                await jobs.room()
+                jobs.start(finish(line))
+        await jobs.drain()
+    return output
+
+
+async def _resolve(caller: Caller, source: Source) -> Targets:
+    """Each model's full name, or why its lines fail. If all would fail, that is the command's error."""
+    targets: Targets = {}
+    errors = []
+    for model, route in source.targets:
+        try:
+            targets[model, route] = await caller.resolve(model, route)
+        except (UnknownModel, InvalidRequest) as error:
+            targets[model, route] = error
+            errors.append(error)
+    if len(errors) == len(targets):
+        raise errors[0]
+    return targets
+
+
+async def _answer(
+    caller: Caller, line: Line, model: str | FabricError, options: JobOptions
+) -> Reply | FabricError:
+    """How the line ended. Trouble with Redis is no fault of the line's: if it lasts, it ends the run."""
+    if isinstance(model, FabricError):
+        return model
+
+    async def ask() -> Reply:
+        while True:
+            job_id = await caller.submit(replace(line.request, model=model), options)
+            with contextlib.suppress(JobNotFound):  # Redis lost it
+                return await AsyncStream(partial(caller.follow, job_id)).result()
+
+    try:
+        return await patiently(ask)
+    except (BusUnavailable, QueueFull):
+        raise
+    except FabricError as error:
+        return error

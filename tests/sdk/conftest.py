@@ -1,0 +1,38 @@
+import pytest
+
+import fabric
+from tests.support import until
+from tests.support.rig import Rig
+
+
+@pytest.fixture(scope="module")
+def pool(tmp_path_factory):
+    """One worker with four slots, for a whole file's tests. It serves "m" and "e"."""
+    rig = Rig(tmp_path_factory.mktemp("pool"))
+    try:
+        rig.sim = rig.engine(models=["m", "e"], pace=0)
+        flags = "--name", "w", "--capacity", 4, "--capability", "gpu", "--route", "/speak"
+        rig.worker(rig.sim, *flags, "--health-interval", 0)
+        yield rig
+    finally:
+        rig.close(check_leaks=True)
+
+
+@pytest.fixture
+def engine(pool):
+    """The pool's engine, with no counts or faults. A test that leaves a job behind fails."""
+    pool.sim.start()
+    yield pool.sim
+    until(lambda: not any(model.queued or model.running for model in pool.fleet().models), timeout=20)
+
+
+@pytest.fixture
+def client(pool, engine):
+    with fabric.Client(pool.url) as client:
+        yield client
+
+
+@pytest.fixture
+async def aclient(pool, engine):
+    async with fabric.AsyncClient(pool.url) as client:
+        yield client

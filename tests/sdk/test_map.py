@@ -1,0 +1,127 @@
+import itertools
+import sqlite3
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+import fabric
+from fabric.client.mapping import BACKLOG_WINDOWS
+from fabric.testing import read
+from tests.support import eventually, until
+
+PROMPTS = [f"prompt {n};" for n in range(60)]
+
+
+def answered(results, prompts=PROMPTS):
+    return all(read(result.text).answers(prompt) for result, prompt in zip(results, prompts, strict=True))
+
+
+def test_a_slow_prompt_keeps_its_place_and_holds_up_no_other(client, engine):
+    engine.inject("hold", when=PROMPTS[0])
+    with ThreadPoolExecutor() as threads:
+        results = threads.submit(list, client.map(PROMPTS, model="m"))
+        until(lambda: engine.stats().finished == len(PROMPTS) - 1)
+        engine.release()
+        assert answered(results.result())
+
+
+async def test_an_async_map_is_iterated_or_awaited(aclient):
+    async def source():
+        for prompt in PROMPTS:
+            yield prompt
+
+    assert answered([result async for result in aclient.map(source(), model="m")])
+    assert answered(await aclient.map(PROMPTS, model="m"))
+    assert await aclient.map([], model="m") == []
+
+
+def test_a_failure_stands_in_its_place(client, engine):
+    engine.inject("status", status=400, when="refused")
+    first, refused, malformed, last = client.map(["a", "refused", 7, "z"], model="m")
+    assert (type(refused), type(malformed)) == (fabric.EngineError, fabric.InvalidRequest)
+    assert answered([first, last], "az")
+
+
+def test_an_endless_source_is_drawn_only_so_far_past_a_slow_prompt(client, engine):
+    engine.inject("hold", when="prompt 0;")
+    numbers = itertools.count()
+    results = client.map((f"prompt {n};" for n in numbers), model="m", window=2)
+    with ThreadPoolExecutor() as threads:
+        first = threads.submit(next, results)
+        until(lambda: engine.stats().finished == 2 * BACKLOG_WINDOWS - 1)
+        engine.release()
+        assert answered([first.result()], PROMPTS[:1])
+    assert next(numbers) == 2 * BACKLOG_WINDOWS
+
+
+def test_leaving_early_cancels_what_is_in_flight(client, engine):
+    engine.inject("hold", when="stuck", times=None)
+    for _ in client.map(itertools.chain(["quick"], itertools.repeat("stuck")), model="m"):
+        until(lambda: engine.stats().held == 4)
+        break
+    until(lambda: engine.stats().aborted >= 4)
+
+
+async def test_leaving_an_async_map_cancels_too(aclient, engine):
+    engine.inject("hold", when="stuck", times=None)
+    async for _ in aclient.map(itertools.chain(["quick"], itertools.repeat("stuck")), model="m"):
+        await eventually(lambda: engine.stats().held == 4)
+        break
+    await eventually(lambda: engine.stats().aborted >= 4)
+
+
+def test_the_window_grows_with_the_fleet(rig):
+    engine = rig.engine(pace=0)
+    engine.inject("hold", times=None)
+    rig.worker(engine, "--capacity", 6)
+
+    def in_flight():
+        return [(model.running, model.queued) for model in rig.fleet().models]
+
+    with ThreadPoolExecutor() as threads, fabric.Client(rig.url) as client:
+        results = threads.submit(list, client.map(PROMPTS))
+        until(lambda: in_flight() == [(6, 6)])
+        rig.worker(engine, "--capacity", 10)
+        until(lambda: in_flight() == [(16, 16)])
+        engine.clear()
+        engine.release()
+        assert answered(results.result())
+
+
+def test_prompts_are_drawn_in_the_callers_thread_and_may_use_the_client(client):
+    rows = sqlite3.connect(":memory:").execute("select 'a' union select 'b'")
+    assert answered(client.map((text for (text,) in rows if client.available("m")), model="m"), "ab")
+
+
+def test_a_source_that_breaks_loses_no_result(client):
+    def source():
+        yield from "ab"
+        raise OSError("disk")
+
+    results = []
+    with pytest.raises(OSError, match="disk"):
+        results.extend(client.map(source(), model="m"))
+    assert answered(results, "ab")
+
+
+def test_an_idempotency_key_makes_a_rerun_free(client, engine):
+    first, second = (list(client.map(["a", "a", "b"], model="m", idempotency_key="run")) for _ in range(2))
+    assert (first, engine.stats().requests) == (second, 3)
+
+
+def test_the_bar_counts_jobs_and_failures_on_stderr(client, capsys):
+    list(client.map(["a", "b"], model="m"))
+    assert capsys.readouterr() == ("", "")
+    list(client.map(["a", None, "b"], model="m", progress=True))
+    out, err = capsys.readouterr()
+    assert (out, "3/3" in err, "1 failed" in err) == ("", True, True)
+
+
+def test_what_would_fail_every_prompt_is_raised_once(client):
+    with pytest.raises(fabric.UnknownModel):
+        next(client.map(itertools.repeat("hi"), model="other"))
+    for mistake in ({"window": 0}, {"timeout": -1}, {"top_p": float("nan")}):
+        with pytest.raises(fabric.InvalidRequest):
+            client.map(PROMPTS, model="m", **mistake)
+    with pytest.raises(fabric.InvalidRequest, match="iterable of prompts"):
+        client.map("one prompt", model="m")

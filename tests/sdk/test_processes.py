@@ -1,0 +1,157 @@
+"""The module's functions in the life of a process: threads, loops, fork, Ctrl-C and exit."""
+
+import gc
+import signal
+import sys
+import textwrap
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+import fabric
+from tests.support import until
+
+
+@pytest.fixture
+def python(pool, engine):
+    def start(code):
+        code = "import fabric\n" + textwrap.dedent(code)
+        flags = (
+            "-X",
+            "dev",
+            "-W",
+            "ignore:This process:DeprecationWarning",
+        )  # of fork, where there are threads
+        return pool.process(sys.executable, *flags, "-c", code, env={"FABRIC_REDIS_URL": pool.url})
+
+    return start
+
+
+def test_the_functions_work_in_racing_threads_and_in_a_running_loop(python):
+    script = python("""
+        import asyncio, concurrent.futures, threading
+
+        async def cell():
+            with concurrent.futures.ThreadPoolExecutor(8) as threads:
+                assert all(threads.map(lambda prompt: fabric.generate(prompt, model="m").text, "abcdefgh"))
+            assert fabric.job(fabric.submit("hi", model="m").id).result().text
+            assert list(fabric.stream("hi", model="m")) and list(fabric.map(["hi"], model="m"))
+            assert fabric.embed("a", model="e").vectors and fabric.available("m") and fabric.workers()
+
+        asyncio.run(cell())
+        print([thread.name for thread in threading.enumerate()].count("fabric"))
+    """)
+    assert (script.wait(), script.log) == (0, "1\n")
+
+
+def test_a_forked_child_has_its_own_client_and_leaves_its_parents_alone(python, engine):
+    engine.inject("hold", after=2, when="parent")
+    script = python("""
+        import gc, multiprocessing, os, sys, functools
+        from fabric.testing import read
+
+        stream = fabric.stream("parent", model="m")
+        next(stream)
+        if not os.fork():
+            assert fabric.generate("child", model="m").text
+            try:
+                list(stream)
+            except fabric.InvalidRequest:
+                del stream
+                gc.collect()
+                sys.exit(0)
+            sys.exit(1)
+        assert os.wait()[1] == 0
+        with multiprocessing.get_context("fork").Pool(2) as processes:
+            assert all(r.text for r in processes.map(functools.partial(fabric.generate, model="m"), "abc"))
+        print("forked", flush=True)
+        print(read(stream.result().text).tokens)
+    """)
+    script.until(lambda: "forked" in script.log)
+    engine.release()
+    assert (script.wait(), script.log) == (0, "forked\n16\n")
+
+
+@pytest.mark.parametrize(
+    "call",
+    ['generate("hi", model="m")', 'stream("hi", model="m").result()', 'map(["hi"], model="m").__next__()'],
+)
+def test_ctrl_c_cancels_the_job_and_the_client_goes_on(python, engine, call):
+    engine.inject("hold", after=1)
+    engine.inject("hold", when="next")
+    script = python(f"""
+        import signal
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        try:
+            fabric.{call}
+        except KeyboardInterrupt:
+            print(fabric.generate("next", model="m").finish_reason)
+    """)
+    script.until(lambda: engine.stats().held)
+    script.signal(signal.SIGINT)
+    script.until(lambda: engine.stats().aborted and engine.stats().held)
+    engine.release()
+    assert script.wait() == 0
+    assert script.log in ("stop\n", "length\n")
+
+
+@pytest.mark.parametrize("owner", ["fabric", "fabric.Client()"])
+def test_exit_is_clean_and_cancels_an_open_stream(python, engine, owner):
+    engine.inject("hold", after=2)
+    script = python(f"""
+        chunks = iter({owner}.stream("hi", model="m"))
+        next(chunks)
+    """)
+    assert (script.wait(), script.log) == (0, "")
+    until(lambda: engine.stats().aborted, timeout=20)  # a caller that just vanishes is given 30 s
+
+
+def test_closing_a_client_ends_its_calls_in_other_threads(client, engine):
+    engine.inject("hold", after=1, times=2)
+    with ThreadPoolExecutor() as threads:
+        calls = (
+            threads.submit(client.generate, "a", model="m"),
+            threads.submit(list, client.stream("b", model="m")),
+        )
+        until(lambda: engine.stats().held == 2)
+        client.close()
+        assert [type(call.exception()) for call in calls] == [fabric.JobCancelled] * 2
+    until(lambda: engine.stats().aborted == 2)
+    with pytest.raises(fabric.InvalidRequest, match="closed"):
+        client.workers()
+
+
+def test_a_dropped_client_takes_its_thread_along(pool):
+    before = set(threading.enumerate())
+    assert fabric.Client(pool.url).workers()
+    gc.collect()
+    until(lambda: set(threading.enumerate()) <= before)
+
+
+def test_the_functions_follow_a_change_of_the_environment(python):
+    script = python("""
+        import os
+        url, os.environ["FABRIC_REDIS_URL"] = os.environ["FABRIC_REDIS_URL"], "nonsense"
+        try:
+            fabric.workers()
+        except fabric.InvalidRequest:
+            os.environ["FABRIC_REDIS_URL"] = url
+            print(len(fabric.workers()))
+    """)
+    assert (script.wait(), script.log) == (0, "1\n")
+
+
+def test_the_sdk_needs_no_uvloop_and_loads_nothing_heavy(pool, engine):
+    code = """if True:
+        import sys, threading
+        sys.modules["uvloop"] = None
+        import fabric
+        assert threading.active_count() == 1
+        assert fabric.generate("hi", model="m").text
+        heavy = "aiohttp httptools typer rich tqdm prometheus_client".split()
+        ours = [f"fabric.{name}" for name in "worker gateway cli local bench batch testing".split()]
+        print([name for name in heavy + ours if name in sys.modules])
+    """
+    script = pool.process(sys.executable, "-c", code, env={"FABRIC_REDIS_URL": pool.url})
+    assert (script.wait(), script.log) == (0, "[]\n")

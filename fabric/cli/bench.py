@@ -1,0 +1,116 @@
+import math
+import sys
+from pathlib import Path
+from typing import Annotated, Any
+
+import msgspec
+import typer
+
+from fabric.cli._options import AsJson, RedisUrl
+from fabric.errors import InvalidRequest
+from fabric.text import printable
+
+_DEFAULT_CONCURRENCY, _DEFAULT_SECONDS = "8", 10
+_MOST = 100_000
+
+
+def _option(name: str, help: str, **more: Any) -> Any:
+    return typer.Option(
+        f"--{name}", envvar=f"FABRIC_BENCH_{name.upper().replace('-', '_')}", help=help, **more
+    )
+
+
+def command(
+    url: Annotated[str | None, _option("url", "An OpenAI-style server to load, not the fabric.")] = None,
+    model: Annotated[str | None, _option("model", "May be left out when there is only one.")] = None,
+    concurrency: Annotated[
+        str | None,
+        _option("concurrency", "Callers that each ask again at once.  [default: 8]", metavar="N,..."),
+    ] = None,
+    rate: Annotated[
+        str | None, _option("rate", "Poisson arrivals a second instead.", metavar="R,...")
+    ] = None,
+    requests: Annotated[int | None, _option("requests", "Send this many in each run.", min=1)] = None,
+    duration: Annotated[
+        float | None, _option("duration", "Seconds to send for.  [default: 10, without --requests]")
+    ] = None,
+    prompt_tokens: Annotated[int, _option("prompt-tokens", "Words in a prompt.", min=0, max=10**7)] = 100,
+    max_tokens: Annotated[int, _option("max-tokens", "The limit on each answer.", min=1)] = 100,
+    extra_body: Annotated[str, _option("extra-body", "More fields for each request.", metavar="JSON")] = "{}",
+    api_key: Annotated[str | None, _option("api-key", "The bearer token for --url.")] = None,
+    timeout: Annotated[float, _option("timeout", "Seconds after which a request has failed.")] = 300,
+    seed: Annotated[int, _option("seed", "Fixes the times of Poisson arrivals.")] = 0,
+    plot: Annotated[Path | None, _option("plot", "Draw latency against throughput.", metavar="FILE")] = None,
+    as_json: AsJson = False,
+    redis: RedisUrl = None,
+) -> None:
+    """Load-test the fabric, or any OpenAI-style URL.
+
+    Several values of --concurrency or --rate, with commas between, make a sweep. Exits 1 if any
+    request failed.
+    """
+    from rich.console import Console
+
+    from fabric import service
+    from fabric.bench import targets
+    from fabric.bench.load import Load
+    from fabric.bench.report import Report, commonest_errors, table
+    from fabric.bench.sweep import sweep
+
+    if concurrency and rate:
+        raise InvalidRequest("Give --concurrency or --rate, not both")
+    if duration is None:
+        duration = math.inf if requests else _DEFAULT_SECONDS
+    if not (duration > 0 and 0 < timeout < math.inf):
+        raise InvalidRequest("--duration and --timeout must be more than 0 seconds")
+    levels = (
+        [{"rate": level} for level in _levels("--rate", rate, float)]
+        if rate is not None
+        else [{"concurrency": n} for n in _levels("--concurrency", concurrency or _DEFAULT_CONCURRENCY, int)]
+    )
+    shape: dict[str, Any] = {"prompt_tokens": prompt_tokens, "max_tokens": max_tokens, "timeout": timeout}
+    loads = [Load(requests=requests, seconds=duration, seed=seed, **shape, **level) for level in levels]
+    try:
+        fields = msgspec.json.decode(extra_body, type=dict[str, Any])
+    except ValueError as error:
+        raise InvalidRequest(f"--extra-body must be a JSON object: {error}") from None
+    if plot:
+        try:
+            from fabric.bench import plot as plotting
+        except ModuleNotFoundError:
+            raise InvalidRequest("--plot needs the `plots` extra: install matplotlib") from None
+        plotting.check(plot)
+    reports: list[Report] = []
+
+    async def measure() -> None:
+        async with (
+            targets.fabric_target(redis, model, extra_body=fields)
+            if url is None
+            else targets.url_target(url, model, api_key=api_key, extra_body=fields)
+        ) as target:
+            async for report in sweep(target, loads):
+                reports.append(report)
+                if as_json:
+                    print(msgspec.json.encode(report).decode(), flush=True)
+
+    try:
+        service.run(measure())
+    finally:  # Ctrl-C in a long sweep keeps the runs that ended
+        if reports and not as_json:
+            Console().print(table(reports))
+    if plot:
+        plotting.draw(reports, plot)
+    for message, count in commonest_errors(reports):
+        print(f"{count:,} failed: {printable(message)}", file=sys.stderr)
+    if any(report.failed for report in reports):
+        raise typer.Exit(1)
+
+
+def _levels(flag: str, text: str, kind: type[float]) -> list[Any]:
+    try:
+        levels = [kind(word) for word in text.split(",")]
+    except ValueError:
+        levels = [0]
+    if not all(0 < level <= _MOST for level in levels):
+        raise InvalidRequest(f"{flag} takes numbers above 0 and up to {_MOST:,}, such as 8 or 1,4,16")
+    return levels

@@ -9,7 +9,8 @@ FabricError
 ├── JobTimeout
 ├── JobCancelled
 ├── EngineError         an engine refused the request, or every attempt failed
-└── StreamInterrupted   part of the answer was delivered and the rest cannot follow faithfully
+├── StreamInterrupted   part of the answer was delivered and the rest cannot follow faithfully
+└── StepFailed          a pipeline's step; defined with the pipelines
 """
 
 from typing import ClassVar

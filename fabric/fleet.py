@@ -1,6 +1,6 @@
 """Workers, queues and shards, as workers advertise them and as `fabric status` shows them."""
 
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
@@ -117,7 +117,6 @@ class Fleet(Struct, frozen=True, kw_only=True):
     """What will bite: eviction, no persistence, little memory, jobs that no worker fits."""
 
 
-def find_model(name: str, models: Iterable[str]) -> str | None:
+def find_model(name: str, models: Container[str]) -> str | None:
     """The model that `name` means: itself, or Ollama's `name:latest`."""
-    known = set(models)
-    return next((model for model in (name, f"{name}:latest") if model in known), None)
+    return next((model for model in (name, f"{name}:latest") if model in models), None)

@@ -9,7 +9,7 @@ import signal
 import subprocess
 import sys
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import IO, NoReturn
 
 import anyio
@@ -96,20 +96,19 @@ def describe_exit(status: int) -> str:
     return f"exited with status {status}" if status >= 0 else f"was killed by signal {-status}"
 
 
-async def supervise(command: str, *, restart: asyncio.Event) -> NoReturn:
-    """Keeps `command` running until cancelled. Setting `restart` replaces it.
+async def supervise(command: str, *, stuck: Callable[[float], bool]) -> NoReturn:
+    """Keeps `command` running until cancelled, and replaces it when `stuck`, given its time of birth.
 
     Raises InvalidRequest if the command is malformed or cannot be run at all.
     """
     argv = _split(command)
     backoff = FIRST_BACKOFF
     while True:
-        restart.clear()
         group, born = ProcessGroup(argv), time.monotonic()
         # Only the program is logged: its arguments may hold an API key.
         log.info("started the engine", extra={"fields": {"program": argv[0], "pid": group.process.pid}})
         try:
-            while (status := group.process.poll()) is None and not restart.is_set():
+            while (status := group.process.poll()) is None and not stuck(born):
                 await asyncio.sleep(0.1)
         finally:
             with anyio.CancelScope(shield=True):

@@ -1,0 +1,43 @@
+"""A fabric's Redis, as a set of shards."""
+
+from redis.asyncio import Redis, RedisCluster
+
+from fabric.bus import address
+from fabric.bus.keys import FORMAT, MAX_SHARDS, shard_tag
+from fabric.bus.link import Link
+from fabric.bus.shard import Shard
+from fabric.errors import InvalidRequest
+
+
+class Bus:
+    """Connects on first use."""
+
+    def __init__(self, redis: str | Redis | RedisCluster | None = None, name: str | None = None) -> None:
+        self.address = address.parse(redis, name)
+        self.prefix = f"{self.address.namespace}:{FORMAT}:"
+        self._links: dict[str, Link] = {}
+        self._shards: dict[int, Shard] = {}
+
+    def link(self, tag: str) -> Link:
+        """The way to the keys with this hash tag. Outside a Cluster, one way leads to all."""
+        tag = tag if self.address.kind == "cluster" else shard_tag(0)
+        if tag not in self._links:
+            self._links[tag] = Link(self.address, tag)
+        return self._links[tag]
+
+    def shard(self, number: int) -> Shard:
+        if number not in self._shards:
+            if not 0 <= number < MAX_SHARDS:
+                raise InvalidRequest(f"A shard's number is from 0 to {MAX_SHARDS - 1}.")
+            tag = shard_tag(number)
+            self._shards[number] = Shard(number, f"{self.prefix}{tag}:", self.link(tag))
+        return self._shards[number]
+
+    async def announce(self, number: int) -> None:
+        """Lists a shard in shard 0, where clients look for the others."""
+        first = self.shard(0)
+        await first.link.call("SADD", f"{first.prefix}shards", number)
+
+    async def aclose(self) -> None:
+        for link in self._links.values():
+            await link.reset()

@@ -1,0 +1,10 @@
+#!lua flags=allow-oom
+-- Changes the shard's settings. Only those that were ever set are stored.
+-- params: the settings to change
+-- reply:  the stored settings, as JSON
+--#include base
+
+local settings = cjson.decode(call('HGET', SHARD, 'settings') or '{}')
+for name, value in pairs(params) do settings[name] = value end
+if next(params) then call('HSET', SHARD, 'settings', cjson.encode(settings)) end
+return cjson.encode(settings)

@@ -1,0 +1,57 @@
+#!lua flags=allow-oom
+-- A worker's new output for all its jobs, and the end of any attempts that have ended.
+-- params: worker
+-- bytes:  job, attempt, offset, data, news, head, refusal, for each attempt. The last three are
+--         mostly empty. News is JSON: see `News` in fabric/bus/messages.py.
+-- reply:  {index from 0, size} for each that was not applied: the size that the server has, if that
+--         is less than the offset, or -1 if the attempt is not the job's current one.
+--#include dispatch
+
+local REFUSED = -1
+
+local function tally(job, ending)
+  local result = ending.kind == 'done' and 'succeeded' or ending.kind ~= 'rejected' and 'failed'
+  if result then Worker.count(Worker.get(params.worker), result, (now - job.state.began) / 1000) end
+end
+
+local function conclude(job, ending, data)
+  tally(job, ending)
+  if ending.kind == 'done' and ending.prefill then return Life.end_prefill(job, data) end
+  job.reporter = params.worker
+  if ending.kind == 'done' then
+    Life.finish(job, 'done', '', '', ending)
+  elseif ending.kind == 'rejected' then
+    Life.finish(job, 'failed', 'engine_error', 'The request was refused: ' .. ending.reason, ending)
+  else
+    if ending.kind == 'interrupted' then job.state.resume = 'never' end
+    Life.fail(job, params.worker, ending)
+  end
+end
+
+local function flush(id, attempt, offset, data, news, head, refusal)
+  local job = Job.peek(id)
+  if not job or job.attempt ~= attempt then return REFUSED end
+  if offset > job.size then return job.size end
+  if news == '' then return Output.append(job, offset, data) end
+
+  local state = Job.get(id).state
+  news = cjson.decode(news)
+  news.head, news.refusal = head ~= '' and head or nil, refusal ~= '' and refusal or nil
+  if news.prefill and state.prefill ~= params.worker then return REFUSED end
+  if not state.counted then state.counted, state.attempts = true, state.attempts + 1 end -- its start was lost
+  if not news.prefill then
+    if news.head then call('HSET', job.key, 'head', head) end
+    if news.resume and offset + #data >= job.size then state.resume, state.closing = news.resume, news.closing end
+    Output.append(job, offset, data, news.head)
+  end
+  Job.save(job)
+  if news.kind then conclude(job, news, data) end
+end
+
+local unapplied = {}
+for i = 2, #ARGV, 7 do
+  local size = flush(ARGV[i], ARGV[i + 1], tonumber(ARGV[i + 2]), ARGV[i + 3], ARGV[i + 4], ARGV[i + 5], ARGV[i + 6])
+  if size then unapplied[#unapplied + 1] = { (i - 2) / 7, size } end
+end
+commit()
+return unapplied

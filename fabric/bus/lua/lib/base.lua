@@ -1,0 +1,83 @@
+-- What every script of a shard starts from.
+--
+-- KEYS[1] is the shard's anchor and KEYS[2] a key that never exists. While Cluster moves the slot,
+-- that pair gets the script refused whole, where undeclared keys would have it torn halfway.
+-- ARGV[1] holds the named parameters as JSON. Bytes follow it, as each script's header says.
+--#include constants
+
+local call = redis.call
+local SHARD = KEYS[1]
+local P = string.sub(SHARD, 1, -#'shard' - 1)
+local params = cjson.decode(ARGV[1])
+
+local STEPS = 200 -- jobs that one call assigns, ends or moves; the next call goes on from there
+local INLINE = 65536 -- larger payloads are fetched, so that they hold up nobody else's
+
+-- Times are milliseconds on the server's clock.
+local clock = call('TIME')
+local micros = clock[1] * 1000000 + clock[2]
+local now = math.floor(micros / 1000)
+
+-- Unique, and sorts by time. Unlike a counter, it does not repeat after a failover lost writes.
+local function stamp()
+  micros = micros + 1
+  return string.format('%016.0f', micros)
+end
+
+local stored_settings
+local function setting(name)
+  stored_settings = stored_settings or cjson.decode(call('HGET', SHARD, 'settings') or '{}')
+  return stored_settings[name] or DEFAULT_SETTINGS[name]
+end
+
+-- JSON records in one hash, read at most once per call and written back by `write`.
+local function Records(key)
+  local known, changed, records = {}, {}, {}
+
+  function records.get(id)
+    if known[id] == nil then
+      local stored = call('HGET', key, id)
+      known[id] = stored and cjson.decode(stored)
+    end
+    return known[id]
+  end
+
+  function records.put(id, record) -- false deletes
+    known[id], changed[id] = record, true
+  end
+
+  function records.write(each)
+    for id in pairs(changed) do
+      if known[id] then
+        call('HSET', key, id, cjson.encode(known[id]))
+      else
+        call('HDEL', key, id)
+      end
+      if each then each(id, known[id]) end
+    end
+  end
+
+  return records
+end
+
+local function subscribed(channel)
+  return call('PUBSUB', 'SHARDNUMSUB', channel)[2] > 0
+end
+
+-- Each channel gets one message per call: a MessagePack array of all that was posted to it.
+local Mail = {}
+local letters = {}
+
+function Mail.post(channel, packed)
+  local pile = letters[channel] or {}
+  letters[channel], pile[#pile + 1] = pile, packed
+end
+
+function Mail.send()
+  for channel, pile in pairs(letters) do
+    call('SPUBLISH', channel, struct.pack('>BI4', 0xdd, #pile) .. table.concat(pile))
+  end
+end
+
+-- Where a job arrived or a slot came free in this call: all that the dispatcher needs to look at.
+local woken = { pools = {}, workers = {} }

@@ -1,0 +1,76 @@
+-- A job's record.
+--
+-- job:ID          hash: spec (JSON, fixed), state (JSON), and apart from them what the token path
+--                 needs: attempt, size, readers. Also seen, head, handoff and outcome.
+-- body:ID         the request's body
+-- out:ID          the output stream
+-- due             sorted set of the unfinished jobs, by when each must next be looked at
+-- kept            sorted set of the finished jobs that are kept, by when each expires
+--#include lanes
+
+local Job = {}
+local jobs, changed_jobs = {}, {}
+
+-- Only what it takes to append output.
+function Job.peek(id)
+  if jobs[id] == nil then
+    local key = P .. 'job:' .. id
+    local fields = call('HMGET', key, 'attempt', 'size', 'readers')
+    jobs[id] = fields[1] and { id = id, key = key, attempt = fields[1], size = tonumber(fields[2]), readers = fields[3] }
+  end
+  return jobs[id]
+end
+
+function Job.get(id)
+  local job = Job.peek(id)
+  if job and not job.spec then
+    local fields = call('HMGET', job.key, 'spec', 'state')
+    job.spec, job.state = cjson.decode(fields[1]), cjson.decode(fields[2])
+    job.lane = Lane.id(job.spec)
+  end
+  return job
+end
+
+function Job.save(job)
+  changed_jobs[job] = true
+end
+
+function Job.create(id, spec_json, spec, readers)
+  local job = { id = id, key = P .. 'job:' .. id, attempt = '', size = 0, readers = readers, spec = spec }
+  job.lane, job.state = Lane.id(spec), { phase = 'queued', submitted = now, attempts = 0, resume = 'restart' }
+  call('HSET', job.key, 'spec', spec_json, 'size', 0, 'readers', readers, 'seen', now)
+  jobs[id] = job
+  Job.save(job)
+  return job
+end
+
+function Job.expire(job, at)
+  for _, kind in ipairs({ 'job:', 'out:', 'body:' }) do call('PEXPIREAT', P .. kind .. job.id, at) end
+end
+
+function Job.write()
+  for job in pairs(changed_jobs) do
+    call('HSET', job.key, 'attempt', job.attempt, 'state', cjson.encode(job.state))
+    if job.expires then Job.expire(job, job.expires) end
+  end
+end
+
+-- When the job must end unless something changes, and which limit that is.
+function Job.due(job, seen)
+  local spec, state = job.spec, job.state
+  local at, limit = state.submitted + spec.timeout, 'timeout'
+  if spec.queue_timeout and not state.started and spec.queue_timeout < spec.timeout then
+    at, limit = state.submitted + spec.queue_timeout, 'queue_timeout'
+  end
+  local linger = state.callers and setting('caller_grace') * 1000 or spec.linger
+  if linger and seen then
+    local unread = math.ceil(seen + linger + (job.readers == '' and 0 or READER_POLL))
+    if unread < at then at, limit = unread, 'linger' end
+  end
+  return at, limit
+end
+
+-- The soonest that a body or output can be dropped, were nobody left to end the job.
+function Job.horizon(job)
+  return job.state.submitted + job.spec.timeout + job.spec.keep + 3600000
+end

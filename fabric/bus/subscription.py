@@ -1,0 +1,62 @@
+"""A channel that stays subscribed. Messages may be lost, so its owner is told whenever some could be."""
+
+import asyncio
+import contextlib
+import time
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+from redis.asyncio.connection import AbstractConnection
+from redis.exceptions import RedisError
+
+from fabric.bus.link import REPLY_TIMEOUT, Link
+
+_PING_EVERY = 1.0
+_RETRY_EVERY = 0.1
+
+
+class Subscription:
+    def __init__(
+        self, link: Link, channel: str, on_message: Callable[[bytes], None], on_subscribed: Callable[[], None]
+    ) -> None:
+        self._link, self._channel = link, channel
+        self._on_message, self._on_subscribed = on_message, on_subscribed
+        self._heard = False
+
+    async def run(self) -> NoReturn:
+        while True:
+            pause_until = time.monotonic() + _RETRY_EVERY
+            with contextlib.suppress(RedisError, OSError):
+                await self._listen(await self._link.connect())
+            await self._link.reset()
+            await asyncio.sleep(pause_until - time.monotonic())
+
+    async def _listen(self, connection: AbstractConnection) -> None:
+        """Returns or raises when the connection is no longer of use."""
+        watch = asyncio.create_task(self._hang_up_when_stale(connection))
+        try:
+            await connection.send_command("SSUBSCRIBE", self._channel)
+            while True:
+                message: Any = await connection.read_response()
+                self._heard = True
+                if message[0] == b"smessage":
+                    self._on_message(message[2])
+                elif message[0] == b"ssubscribe":
+                    self._on_subscribed()
+                elif message[0] == b"sunsubscribe":  # the slot has moved
+                    return
+        finally:
+            watch.cancel()
+            await connection.disconnect(nowait=True)
+
+    async def _hang_up_when_stale(self, connection: AbstractConnection) -> None:
+        primary, unanswered = self._link.primary, 0
+        while unanswered * _PING_EVERY < REPLY_TIMEOUT and self._link.primary in (primary, None):
+            self._heard = False
+            await asyncio.sleep(_PING_EVERY)
+            unanswered = 0 if self._heard else unanswered + 1
+            with contextlib.suppress(RedisError, OSError):
+                if unanswered:
+                    await connection.send_command("PING")
+                await self._link.follow_sentinels()
+        await connection.disconnect(nowait=True)

@@ -1,0 +1,62 @@
+"""The scripts of a worker."""
+
+import itertools
+from collections.abc import Sequence
+
+import msgspec
+
+from fabric.bus import calling
+from fabric.bus.messages import Assignment, Circumstances, Order, Position, Update
+from fabric.bus.scripts import Script
+from fabric.bus.shard import Shard, encode
+from fabric.fleet import Profile, WorkerState
+
+_HEARTBEAT, _START, _FLUSH, _DEPART = map(Script, ("heartbeat", "start", "flush", "depart"))
+
+REFUSED = -1
+
+orders = msgspec.msgpack.Decoder(list[Order]).decode
+_circumstances = msgspec.json.Decoder(Circumstances).decode
+
+
+class Pulse(msgspec.Struct, omit_defaults=True):
+    worker: str
+    lifetime: int
+    state: WorkerState
+    tokens: int
+    pace: float | None = None
+
+
+async def heartbeat(shard: Shard, pulse: Pulse, profile: Profile | None) -> dict[str, str] | None:
+    """The jobs that the worker should be running, by attempt; None if the shard needs its profile."""
+    running = await shard.run(_HEARTBEAT, pulse, *([encode(profile)] if profile else []))
+    if running is None:
+        return None
+    return {attempt.decode(): job.decode() for job, attempt in zip(running[::2], running[1::2], strict=True)}
+
+
+async def start(shard: Shard, worker: str, attempts: Sequence[tuple[str, str]]) -> list[Assignment | None]:
+    """For each (job, attempt), what to run, or None if it is not this worker's to run now."""
+    replies = await shard.run(_START, {"worker": worker, "attempts": attempts})
+    return [r and Assignment(calling.decode_spec(r[0]), _circumstances(r[1]), r[2], r[3]) for r in replies]
+
+
+async def delivered(shard: Shard, job: str, attempt: str, size: int) -> bytes | None:
+    """The first `size` bytes of a job's output, or None if they are gone."""
+    output = bytearray()
+    while len(output) < size:
+        [reading] = await calling.read(shard, None, [Position(job, attempt, len(output), 1 << 19)])
+        if not reading.pieces:
+            return None
+        output += b"".join(data for _, data in reading.pieces)
+    return bytes(output[:size])
+
+
+async def flush(shard: Shard, worker: str, updates: Sequence[Update]) -> dict[int, int]:
+    """By index, those that were not applied: the size that the server has, or REFUSED."""
+    return dict(await shard.run(_FLUSH, {"worker": worker}, *itertools.chain.from_iterable(updates)))
+
+
+async def depart(shard: Shard, worker: str) -> None:
+    while not await shard.run(_DEPART, {"worker": worker}):
+        pass

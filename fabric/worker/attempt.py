@@ -1,0 +1,125 @@
+"""One attempt's output on its way to Redis."""
+
+import asyncio
+import collections
+import time
+from collections.abc import Callable
+from typing import NamedTuple
+
+import msgspec
+
+from fabric.bus.messages import News, Update
+from fabric.jobs import Ending, Head, Resume
+
+_PIECE = 1 << 19  # the most that one flush takes of one attempt, unless a single event is larger
+_json, _msgpack = msgspec.json.Encoder().encode, msgspec.msgpack.Encoder().encode
+
+
+class _Cut(NamedTuple):
+    """A place where a flush may end, and how the output up to there can be resumed."""
+
+    offset: int
+    resume: Resume
+
+
+class Attempt:
+    """The engine's sink. Output is kept after Redis has acknowledged it, since a failover can lose that."""
+
+    def __init__(self, job: str, token: str, prefill: bool, on_news: Callable[["Attempt"], None]) -> None:
+        self.job, self.token = job, token
+        self.task: asyncio.Task[None] | None = None
+        self.ordered = True
+        """Whether Redis has told us to run it since we last asked to start it."""
+        self.starting = True
+        self.streamed = False
+        self.closing = b""
+        """The event that ends a stream of its kind, if that is not the one with the finish reason."""
+        self.ending: Ending | None = None
+        self.tokens = 0
+        self.first_output: float | None = None
+        self.settled: float | None = None
+        """When Redis took its end."""
+        self._prefill, self._on_news = prefill, on_news
+        self._head = b""
+        self._output = bytearray()
+        self._kept_from = self._acknowledged = self._last_cut = 0
+        self._cuts: collections.deque[_Cut] = collections.deque()
+        self._resume: Resume = "restart"
+        self._told: Resume | None = None
+        self._in_flight = (0, self._resume, False)
+
+    def go_on_from(self, offset: int) -> None:
+        self.starting = False
+        self._kept_from = self._acknowledged = self._last_cut = 0 if self._prefill else offset
+
+    def begin(self, head: Head) -> None:
+        self._head = _msgpack(head)
+
+    def write(self, data: bytes, resume: Resume, tokens: int) -> None:
+        if self.first_output is None:
+            self.first_output = time.monotonic()
+        self._output += data
+        self._resume = resume
+        self.tokens += tokens
+        end = self._kept_from + len(self._output)
+        while end - self._last_cut >= _PIECE and not self._prefill:
+            # Whoever takes over a stream, or reads it, needs whole events.
+            self._last_cut = end if self.streamed else self._last_cut + _PIECE
+            self._cuts.append(_Cut(self._last_cut, resume))
+        if self.streamed:
+            self._on_news(self)
+
+    def end(self, ending: Ending) -> None:
+        self.ending = ending
+        self._on_news(self)
+
+    def update(self) -> Update:
+        """The next thing for Redis to know. It may be nothing, which still checks the fence."""
+        offset, end, resume = self._acknowledged, self._kept_from + len(self._output), self._resume
+        if self._cuts:
+            end, resume = next((cut for cut in self._cuts if cut.offset > offset), (end, resume))
+        if not (self.streamed or self.ending):
+            end = offset
+        data = bytes(self._output[offset - self._kept_from : end - self._kept_from])
+        ending = self.ending if end == self._kept_from + len(self._output) else None
+        self._in_flight = end, resume, ending is not None
+        if not (ending or (data and (resume != self._told or resume == "finished" or not offset))):
+            return self.job, self.token, offset, data, b"", b"", b""
+
+        news = News(resume=resume if data else None, prefill=self._prefill)
+        if resume == "finished" and not ending and b"[DONE]" not in data[-12:]:
+            news.closing = self.closing.decode()
+        if ending:
+            news.kind, news.reason = ending.kind, ending.reason
+            news.input_tokens, news.output_tokens = ending.input_tokens, ending.output_tokens
+        refusal = _msgpack(ending.refusal) if ending and ending.refusal else b""
+        return self.job, self.token, offset, data, _json(news), b"" if offset else self._head, refusal
+
+    def applied(self) -> bool:
+        """Redis took the last update. Returns whether there is more to tell it."""
+        end, resume, ended = self._in_flight
+        if end > self._acknowledged:
+            self._acknowledged, self._told = end, resume
+        if ended:
+            self.settled = time.monotonic()
+            return False
+        return self.ending is not None or (self.streamed and end < self._kept_from + len(self._output))
+
+    def rewind(self, size: int) -> None:
+        """Redis has only this much. What it lost is sent again, if it is still here."""
+        self._acknowledged, self._told = size, None
+        if size < self._kept_from:
+            if self.task:
+                self.task.cancel()
+            self._output.clear()
+            self._cuts.clear()
+            self._kept_from = size
+            self.ending = Ending("failed", "Redis lost more of its output than the worker had kept")
+
+    def trim(self, keep: int) -> None:
+        """Lets go of acknowledged output beyond the last `keep` bytes."""
+        if (excess := self._acknowledged - self._kept_from - keep) > 0 and not self._prefill:
+            del self._output[:excess]
+            self._kept_from += excess
+            while self._cuts and self._cuts[0].offset <= self._kept_from:
+                self._cuts.popleft()

@@ -1,0 +1,179 @@
+"""A worker's life: wait for Redis and the engine, serve, drain, leave."""
+
+import asyncio
+import contextlib
+import logging
+import math
+import secrets
+import socket
+import time
+from collections.abc import Coroutine
+from typing import Any, NoReturn
+from urllib.parse import urlsplit
+
+from fabric.bus import Bus, steering, working
+from fabric.bus.link import BusRefused
+from fabric.engines.engine import Engine
+from fabric.engines.process import supervise
+from fabric.errors import BusUnavailable, FabricError
+from fabric.fleet import WorkerState
+from fabric.metrics import JobMetrics
+from fabric.worker.health import Health
+from fabric.worker.heartbeat import Heartbeat
+from fabric.worker.offer import Offer
+from fabric.worker.runner import Runner
+from fabric.worker.settings import WorkerSettings
+from fabric.worker.tally import Tally
+
+log = logging.getLogger(__name__)
+
+
+class Worker:
+    def __init__(
+        self, settings: WorkerSettings, redis: str | None = None, metrics: JobMetrics | None = None
+    ) -> None:
+        self.id = secrets.token_hex(8)
+        """Unlike its name, never shared and never reused."""
+        self.joined = asyncio.Event()
+        self._settings = settings
+        self._engine = Engine(
+            settings.engine,
+            headers=settings.headers,
+            health_path=settings.health_path,
+            continuation=settings.continuation,
+            first_token_timeout=settings.first_token_timeout,
+            token_timeout=settings.token_timeout,
+            max_output=settings.max_output,
+        )
+        self.name = settings.name or f"{socket.gethostname()}:{urlsplit(self._engine.address).port or 80}"
+        self._bus = Bus(redis, f"fabric-worker-{self.id}")
+        self._shard = self._bus.shard(settings.shard)
+        self._heartbeat = Heartbeat(
+            self._bus, settings, self._pulse, lambda: self.offer.profile(), self._assigned
+        )
+        self.offer = Offer(self.name, self._engine, settings, self._heartbeat.hurry)
+        self._health = Health(self._engine, settings, self._heartbeat.hurry)
+        self._tally = Tally(self.name, metrics)
+        self.runner = Runner(self._shard, self.id, self.offer, self._health, self._tally)
+        self._stopping = asyncio.Event()
+        self._last_moment = math.inf
+
+    @property
+    def state(self) -> WorkerState:
+        return "draining" if self._stopping.is_set() else "ready" if self._health.healthy else "unhealthy"
+
+    def stop(self) -> None:
+        """Drains within the grace period. A second call ends that period."""
+        self._last_moment = 0 if self._stopping.is_set() else time.monotonic() + self._settings.grace
+        self._stopping.set()
+
+    async def run(self) -> None:
+        """Returns once `stop` has drained it."""
+        try:
+            async with asyncio.TaskGroup() as tasks:
+                supervisor = tasks.create_task(self._supervise())
+                serving = tasks.create_task(self._serve())
+                await self._stopping.wait()
+                if self.joined.is_set():
+                    await self._drain()
+                serving.cancel()
+                await asyncio.wait([serving])
+                supervisor.cancel()
+        except* FabricError as errors:
+            error: BaseException = errors
+            while isinstance(error, BaseExceptionGroup):
+                error = error.exceptions[0]
+            raise error from None
+        finally:
+            self._engine.close()
+            await self._bus.aclose()
+
+    async def _serve(self) -> None:
+        await self._reach_redis()
+        await self.offer.discover()
+        await self._health.begin()
+        subscribed = asyncio.Event()
+
+        def on_subscribed() -> None:
+            subscribed.set()
+            self._heartbeat.hurry()  # for the orders that it missed
+
+        async def beat() -> NoReturn:
+            await subscribed.wait()
+            await self._heartbeat.run()
+
+        roles: list[Coroutine[Any, Any, NoReturn]] = [
+            self._shard.subscribe(f"worker:{self.id}", self.runner.receive, on_subscribed).run(),
+            beat(),
+            self.runner.outbox.run(),
+            self._health.run(self.runner.tokens),
+            self.offer.run(),
+            *([self._heartbeat.announce()] if self._shard.number else []),
+        ]
+        try:
+            async with asyncio.TaskGroup() as tasks:
+                for role in roles:
+                    tasks.create_task(role)
+        finally:
+            await self._leave()
+
+    async def _reach_redis(self) -> None:
+        said = False
+        while True:
+            try:
+                shard, _ = await steering.survey(self._shard)
+                break
+            except BusRefused:
+                raise
+            except BusUnavailable as error:
+                if not said:
+                    log.warning("%s The worker is waiting for it.", error)
+                said = True
+                await asyncio.sleep(0.25)
+        if shard.eviction_policy not in (None, "noeviction"):
+            log.warning(
+                "Redis's eviction policy is %s, which loses jobs; use noeviction", shard.eviction_policy
+            )
+
+    async def _drain(self) -> None:
+        """Redis moves what can go on elsewhere. The rest is finished here."""
+        log.info("draining", extra={"fields": {"worker": self.name, "jobs": len(self.runner.active)}})
+        self._heartbeat.hurry()
+        while self.runner.active and time.monotonic() < self._last_moment:
+            await asyncio.sleep(0.02)
+
+    async def _leave(self) -> None:
+        await self.runner.abandon()
+        with contextlib.suppress(FabricError, TimeoutError):  # then its heartbeat runs out instead
+            async with asyncio.timeout(2):
+                await self.runner.outbox.flush()
+                await working.depart(self._shard, self.id)
+
+    async def _supervise(self) -> None:
+        """Runs the engine's command, if there is one, and replaces an engine that stays unhealthy."""
+        if not (command := self._settings.exec):
+            return
+        health, settings = self._health, self._settings
+
+        def stuck(born: float) -> bool:
+            loading = health.last_good < born
+            since, allowed = (
+                (born, settings.start_timeout) if loading else (health.last_good, settings.restart_after)
+            )
+            return not health.healthy and time.monotonic() - since > allowed
+
+        await supervise(command, stuck=stuck)
+
+    def _pulse(self) -> working.Pulse:
+        lifetime = math.ceil(self._settings.heartbeat_ttl * 1000)
+        return working.Pulse(self.id, lifetime, self.state, self.runner.tokens(), self._tally.pace)
+
+    def _assigned(self, assigned: dict[str, str]) -> None:
+        if not self.joined.is_set():
+            profile = self.offer.profile()
+            facts = {"worker": self.name, "engine": self._engine.address, "provider": profile.provider}
+            log.info(
+                "joined", extra={"fields": facts | {"models": profile.models, "capacity": profile.capacity}}
+            )
+            self.joined.set()
+        self.runner.reconcile(assigned)

@@ -1,0 +1,58 @@
+"""The check that a fabric whose processes are gone, and whose jobs have ended, leaves nothing behind."""
+
+import asyncio
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+from fabric.bus import calling
+from fabric.client.caller import Caller
+from tests.support.waiting import PATIENCE
+
+LASTING = {"shard", "shards"}  # its settings, and the list of shards
+EXPIRING = {"job", "out", "body", "once", "warm", "models"}
+INDEX_OF_EXPIRING = {"kept"}
+
+
+def assert_no_leaks(url):
+    with ThreadPoolExecutor() as thread:
+        leaked = thread.submit(asyncio.run, leaked_keys(url)).result()
+    assert not leaked, f"keys left in Redis: {leaked[:20]}"
+
+
+async def leaked_keys(url):
+    """Cancels what is unfinished and sweeps, with the sweep's waits cut short. Returns what survives."""
+    async with Caller(url) as caller:
+        shards = [caller.bus.shard(shard.number) for shard in (await caller.fleet()).shards]
+        deadline = time.monotonic() + PATIENCE / 2
+        while True:
+            for state in ("queued", "running"):
+                jobs = await caller.jobs(state=state, limit=1000)
+                await asyncio.gather(*(caller.cancel(job.id) for job in jobs), return_exceptions=True)
+            leaked = []
+            for shard in shards:
+                await hurry(shard)
+                leaked += await strays(shard)
+            if not leaked or time.monotonic() > deadline:
+                return leaked
+            await asyncio.sleep(0.02)
+
+
+async def hurry(shard):
+    call, prefix = shard.link.call, shard.prefix
+    for worker in await call("HKEYS", f"{prefix}workers"):
+        await call("DEL", f"{prefix}alive:{worker.decode()}")
+    for pool in await call("ZRANGE", f"{prefix}idle", 0, -1):
+        await call("ZADD", f"{prefix}idle", "XX", 0, pool)
+    await call("HDEL", f"{prefix}shard", "swept", "grace", "beaten")
+    await calling.sweep(shard)
+
+
+async def strays(shard):
+    found = []
+    for key in await shard.link.call("KEYS", f"{shard.prefix}*"):
+        kind = key.decode(errors="replace").removeprefix(shard.prefix).partition(":")[0]
+        if kind in LASTING | INDEX_OF_EXPIRING:
+            continue
+        if kind not in EXPIRING or await shard.link.call("PTTL", key) == -1:
+            found.append(key)
+    return found

@@ -1,6 +1,7 @@
 """A pipeline's shape. It is never changed in place, so a run keeps the graph that it began with."""
 
 import graphlib
+import re
 from collections.abc import Awaitable, Callable, Mapping
 from typing import NamedTuple
 
@@ -10,6 +11,10 @@ from fabric.pipeline.steps import Step
 
 Hook = Callable[[Data], Data | Awaitable[Data]]
 PartHook = Callable[[Data], Data | Awaitable[Data | None] | None]
+
+# Mermaid finds HTML, Markdown and even "direction TB" in a quoted label, so punctuation goes as entities.
+# Only a lone separator between two words is safe as it is.
+_MARKUP = re.compile(r"(?!(?<=[^\W_])(?<!direction)[ _/-][^\W_])[\W_]")
 
 
 class Node(NamedTuple):
@@ -73,5 +78,4 @@ class Graph(NamedTuple):
 
 
 def _label(name: str) -> str:
-    """Mermaid reads HTML, Markdown and directives in a label, so all punctuation goes as entities."""
-    return "".join(char if char.isalnum() else f"#{ord(char)};" for char in name)
+    return _MARKUP.sub(lambda markup: f"#{ord(markup[0])};", name)

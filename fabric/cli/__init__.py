@@ -1,39 +1,84 @@
 """The `fabric` command. Each module here without a leading underscore is one command.
 
-A module's `command` is a function, or a Typer group of them. It imports what is slow to load inside
-that function, so that no command waits for another's dependencies.
+A module's `command` is a function, or a Typer group of them. Only the one that is run is imported,
+and it imports what is slow to load inside that function, so that `--help` is quick too.
 """
 
 import importlib
+import io
+import os
 import pkgutil
+import re
 import sys
+from collections.abc import Sequence
+from typing import Annotated, NoReturn
 
 import typer
 
+from fabric.cli._options import RedisUrl
 from fabric.errors import FabricError
 from fabric.text import printable
 
 
-def build() -> typer.Typer:
-    app = typer.Typer(
-        help="Make your LLM servers act as one, on Redis Streams.",
-        no_args_is_help=True,
-        add_completion=False,
-        pretty_exceptions_enable=False,
-        rich_markup_mode=None,
-    )
-    for module in pkgutil.iter_modules(__path__):
-        if not module.name.startswith("_"):
-            command = importlib.import_module(f"{__name__}.{module.name}").command
-            if isinstance(command, typer.Typer):
-                app.add_typer(command, name=module.name)
-            else:
-                app.command(module.name)(command)
+def build(arguments: Sequence[str] = ()) -> typer.Typer:
+    """The command that the arguments name, or else all of them."""
+    app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+    app.callback(invoke_without_command=True)(_root)
+    names = [module.name for module in pkgutil.iter_modules(__path__) if not module.name.startswith("_")]
+    for name in [name for name in arguments[:1] if name in names] or names:
+        command = importlib.import_module(f"{__name__}.{name}").command
+        if isinstance(command, typer.Typer):
+            app.add_typer(
+                command, name=name, callback=_group, invoke_without_command=True, no_args_is_help=False
+            )
+        else:
+            app.command(name)(command)
     return app
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a name may not fit the terminal's encoding
     try:
-        build()(prog_name="fabric")
+        status = build(sys.argv[1:])(prog_name="fabric", standalone_mode=False)
     except FabricError as error:
-        sys.exit(f"fabric: {printable(str(error))}")
+        _fail(str(error), 1)
+    except typer.TyperException as error:
+        usage = getattr(error, "ctx", None)
+        advice = f" See `{usage.command_path} --help`." if usage else ""
+        _fail(_without_logins(error.format_message()) + advice, error.exit_code)
+    except OSError as error:  # a full disk, say. Typer itself ends quietly on a closed pipe
+        _fail(str(error), 1)
+    sys.exit(status)
+
+
+def _root(
+    context: typer.Context,
+    version: Annotated[bool, typer.Option("--version", help="Print the version.")] = False,
+    redis: RedisUrl = None,
+) -> None:
+    """Make your LLM servers act as one, on Redis Streams."""
+    if version:
+        from importlib import metadata
+
+        typer.echo(f"fabric {metadata.version('inference-fabric')}")
+        raise typer.Exit
+    _group(context, redis)
+
+
+def _group(context: typer.Context, redis: RedisUrl = None) -> None:
+    if context.invoked_subcommand is None:
+        typer.echo(context.get_help(), err=True)
+        raise typer.Exit(2)
+    if redis:  # given before the subcommand, whose own --redis defaults to this variable
+        os.environ["FABRIC_REDIS_URL"] = redis
+
+
+def _without_logins(message: str) -> str:
+    """Usage errors quote arguments, and a misplaced one may be a URL with a password."""
+    return re.sub(r"://\S*@", "://***@", message)
+
+
+def _fail(message: str, status: int) -> NoReturn:
+    typer.echo(f"fabric: {printable(message)}", err=True)
+    sys.exit(status)

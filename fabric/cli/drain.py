@@ -1,0 +1,43 @@
+"""`fabric drain`"""
+
+import asyncio
+from typing import Annotated
+
+import typer
+
+from fabric.cli._ask import ask
+from fabric.cli._options import RedisUrl
+from fabric.cli._print import Line, note, print_lines
+from fabric.client.caller import Caller
+from fabric.errors import InvalidRequest
+from fabric.fleet import WorkerStatus
+
+
+def command(
+    worker: Annotated[str, typer.Argument(metavar="WORKER", help="A worker's name or id.")],
+    undo: Annotated[bool, typer.Option("--undo", help="Put it back in service.")] = False,
+    wait: Annotated[bool, typer.Option("--wait", help="Return once its last job has ended.")] = False,
+    redis: RedisUrl = None,
+) -> None:
+    """Give a worker no new jobs. Those that it has go on."""
+    if undo and wait:
+        raise InvalidRequest("--wait is for draining, so it does not go with --undo.")
+    ask(redis, lambda caller: _drain(caller, worker, undo, wait))
+
+
+async def _drain(caller: Caller, name: str, undo: bool, wait: bool) -> None:
+    def named(workers: tuple[WorkerStatus, ...]) -> list[WorkerStatus]:
+        return [worker for worker in workers if name in (worker.name, worker.id)]
+
+    workers = (await caller.fleet()).workers
+    if not (named(workers) and await caller.drain(name, undo=undo)):
+        others = ", ".join(sorted({worker.name for worker in workers})[:50])
+        choices = f"The workers are: {others}." if others else "No worker is alive."
+        raise InvalidRequest(f"No live worker has the name or id {name!r}. {choices}")
+    matched = named((await caller.fleet()).workers)
+    if wait and (running := sum(worker.running for worker in matched)):
+        note(f"Waiting for {running} running job(s).")
+        while any(worker.running for worker in matched):
+            await asyncio.sleep(0.2)
+            matched = named((await caller.fleet()).workers)
+    print_lines(Line(f"{w.name} is {w.state}, with {w.running} job(s) running.") for w in matched)

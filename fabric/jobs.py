@@ -167,6 +167,8 @@ class JobStatus(Struct, frozen=True, kw_only=True):
     streamed: bool
     submitted: float
     started: float | None = None
+    began: float | None = None
+    """When its latest attempt did."""
     ended: float | None = None
     attempts: int = 0
     worker: str | None = None

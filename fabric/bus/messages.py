@@ -50,6 +50,7 @@ class Progress(Struct, frozen=True):
     submitted: int
     attempts: int
     started: int | None = None
+    began: int | None = None
     ended: int | None = None
     worker_name: str | None = None
     code: str | None = None

@@ -45,8 +45,8 @@ def main() -> None:
         _fail(str(error), 1)
     except typer.TyperException as error:
         usage = getattr(error, "ctx", None)
-        advice = f" See `{usage.command_path} --help`." if usage else ""
-        _fail(_without_logins(error.format_message()) + advice, error.exit_code)
+        advice = f" (see `{usage.command_path} --help`)" if usage else ""
+        _fail(_without_logins(error.format_message()).rstrip(".") + advice, error.exit_code)
     except OSError as error:  # a full disk, say. Typer itself ends quietly on a closed pipe
         _fail(str(error), 1)
     sys.exit(status)

@@ -116,7 +116,7 @@ class Caller:
         """Up to `limit` unfinished or kept jobs, the latest first."""
         await self._catalog.refresh()
         indexes: list[Literal["due", "kept"]] = ["due"] if state in ("queued", "running") else ["kept"]
-        found = []
+        found: list[JobStatus] = []
         for shard in self._catalog.shards:
             for index in indexes if state else ["due", *indexes]:
                 records = await calling.search(self.bus.shard(shard), index, state, limit)
@@ -127,6 +127,10 @@ class Caller:
         """The models that a worker has served in the last day."""
         await self._catalog.refresh()
         return sorted(self._catalog.routes)
+
+    async def shards(self) -> list[int]:
+        await self._catalog.refresh()
+        return list(self._catalog.shards)
 
     async def fleet(self) -> Fleet:
         return await self._catalog.fleet()
@@ -217,6 +221,7 @@ def _status(record: calling.Record) -> JobStatus:
         streamed=spec.streamed,
         submitted=progress.submitted / 1000,
         started=progress.started and progress.started / 1000,
+        began=progress.began and progress.began / 1000,
         ended=progress.ended and progress.ended / 1000,
         attempts=progress.attempts,
         worker=progress.worker_name,

@@ -1,0 +1,46 @@
+"""`fabric configure`"""
+
+from typing import Annotated, Any
+
+import msgspec
+import typer
+
+from fabric.cli._ask import ask
+from fabric.cli._options import AsJson, RedisUrl
+from fabric.cli._print import print_json, print_lines, table
+from fabric.client.caller import Caller
+from fabric.fleet import Policy, ShardSettings
+
+
+def _setting(metavar: str, help: str) -> Any:
+    """It has no variable: one left in a shell would turn a look at the settings into a change."""
+    return typer.Option(metavar=metavar, help=help)
+
+
+def command(
+    context: typer.Context,
+    policy: Annotated[
+        Policy | None, _setting("fastest|least-loaded|round-robin", "Which free worker gets a job.")
+    ] = None,
+    warm_wait: Annotated[float | None, _setting("S", "How long a job may wait for a warm cache.")] = None,
+    max_yields: Annotated[int | None, _setting("N", "How often a preemptible job gives way.")] = None,
+    max_queued: Annotated[int | None, _setting("N", "Waiting jobs in one lane.")] = None,
+    max_lanes: Annotated[int | None, _setting("N", "Lanes in one shard.")] = None,
+    caller_grace: Annotated[float | None, _setting("S", "For a vanished caller to come back.")] = None,
+    shard: Annotated[int | None, _setting("N", "Only this shard.  [default: all]")] = None,
+    as_json: AsJson = False,
+    redis: RedisUrl = None,
+) -> None:
+    """Show the placement policy and the limits, or change them."""
+    given = {name: context.params[name] for name in ShardSettings.__struct_fields__}
+    changes = {name: value for name, value in given.items() if value is not None}
+
+    async def configure(caller: Caller) -> list[dict[str, object]]:
+        numbers = await caller.shards() if shard is None else [shard]
+        return [{"shard": n, **msgspec.structs.asdict(await caller.configure(n, **changes))} for n in numbers]
+
+    shards = ask(redis, configure)
+    if as_json:
+        print_json(shards)
+    else:
+        print_lines(table([{k.upper().replace("_", "-"): v for k, v in row.items()} for row in shards]))

@@ -59,6 +59,20 @@ def loads(data: bytes) -> Any:
         raise ValueError("JSON nested too deeply") from None
 
 
+def loads_object(data: bytes) -> dict[str, Any]:
+    """The JSON object, or an empty one if the data is anything else."""
+    try:
+        document = loads(data)
+    except ValueError:
+        return {}
+    return document if isinstance(document, dict) else {}
+
+
+def dumps(value: object) -> bytes:
+    """The inverse of `loads`. Half a character goes back as its escape."""
+    return json.dumps(value, ensure_ascii=False, separators=(",", ":")).encode(errors="backslashreplace")
+
+
 def parse(data: bytes) -> Chunk:
     """Raises msgspec.ValidationError for JSON of another shape, and ValueError if it is not JSON."""
     try:
@@ -120,11 +134,11 @@ class Answer:
     def _add_choice(self, choice: Choice, step: Step) -> None:
         parts = choice.parts
         self.finish_reason = choice.finish_reason or self.finish_reason
-        if text := _words(parts.get("content")):
+        if text := words(parts.get("content")):
             self._text.append(text)
             step.text += text
         # vLLM sends the same words under both names.
-        if reasoning := _words(parts.get("reasoning_content") or parts.get("reasoning")):
+        if reasoning := words(parts.get("reasoning_content") or parts.get("reasoning")):
             self._reasoning.append(reasoning)
             step.reasoning += reasoning
         if isinstance(pieces := parts.get("tool_calls"), list):
@@ -146,10 +160,23 @@ class Answer:
                 arguments.append(more if isinstance(more, str) else json.dumps(more))
 
 
-def _words(content: object) -> str:
+def words(content: object) -> str:
     """The text of a message's content, which is a string or a list of parts."""
     if isinstance(content, str):
         return content
     if isinstance(content, list):
-        return "".join(_words(part.get("text")) for part in content if isinstance(part, dict))
+        return "".join(words(part.get("text")) for part in content if isinstance(part, dict))
     return ""
+
+
+def token_counts(usage: object) -> tuple[int, int]:
+    """Input and output tokens, from the usage of any dialect."""
+    if not isinstance(usage, dict):
+        return 0, 0
+
+    def count(*names: str) -> int:
+        return sum(value for name in names if isinstance(value := usage.get(name), int))
+
+    # Anthropic's input leaves out what came from the cache or went into it.
+    inputs = count("input_tokens", "cache_read_input_tokens", "cache_creation_input_tokens")
+    return count("prompt_tokens") or inputs, count("completion_tokens") or count("output_tokens")

@@ -1,0 +1,105 @@
+"""Gateway keys. Redis holds only their digests, all in one hash that an ACL can fence off.
+
+`key:DIGEST` is a key's settings and `name:NAME` its digest. `salt` is written with the first key and
+never removed, so it also records that this fabric needs keys.
+"""
+
+import hashlib
+import secrets
+import time
+from collections.abc import Mapping
+from typing import Annotated, NamedTuple
+
+import msgspec
+from msgspec import Meta, Struct
+
+from fabric.bus import Bus
+from fabric.bus.scripts import Script
+from fabric.errors import InvalidRequest
+from fabric.jobs import JobOptions, Name
+
+_TAG = "{keys}"
+_CREATE, _REVOKE, _SPEND = Script("create_key"), Script("revoke_key"), Script("spend_request")
+
+Limit = Annotated[int, Meta(ge=1, le=10**9)]
+
+
+class ApiKey(Struct, frozen=True, kw_only=True):
+    """What a key's holder is and may do. An empty or absent limit is no limit."""
+
+    name: Name
+    tenant: Name
+    defaults: dict[str, str] = {}
+    """Job options, as text, for requests that have no header for them."""
+    models: tuple[Name, ...] = ()
+    max_priority: Annotated[int, Meta(ge=-(2**53), le=2**53)] | None = None
+    requests_per_minute: Limit | None = None
+    max_jobs: Limit | None = None
+    created: float = msgspec.field(default_factory=time.time)
+
+    def check(self) -> None:
+        """Raises InvalidRequest if no request could work with these settings."""
+        texts = (self.name, self.tenant, *self.models, *self.defaults, *self.defaults.values())
+        if not all(text.isprintable() for text in texts):
+            raise InvalidRequest("A key's name and settings must be printable text")
+        try:
+            msgspec.convert(msgspec.to_builtins(self), ApiKey)
+        except msgspec.ValidationError as error:
+            raise InvalidRequest(f"Bad key setting: {str(error).replace('`$.', '`')}") from None
+        if self.defaults.keys() & {"tenant", "idempotency_key"}:
+            raise InvalidRequest("A key can have no default for tenant or idempotency_key")
+        priority = options_from_text(self.defaults).priority
+        if "priority" in self.defaults and self.max_priority is not None and priority > self.max_priority:
+            raise InvalidRequest("The default priority is above the key's highest")
+
+
+class Lookup(NamedTuple):
+    salt: bytes | None
+    """None if no key was ever created."""
+    key: ApiKey | None
+
+
+class ApiKeys:
+    def __init__(self, bus: Bus) -> None:
+        self._bus = bus
+        self._table = f"{bus.prefix}{_TAG}:table"
+
+    async def create(self, key: ApiKey) -> str:
+        """Stores the key and returns its secret, which cannot be had again."""
+        key.check()
+        secret = f"fk-{secrets.token_urlsafe(32)}"
+        args = [key.name, digest(secret), msgspec.json.encode(key), secrets.token_hex(32)]
+        if not await self._bus.link(_TAG).run(_CREATE, [self._table], args):
+            raise InvalidRequest(f"There is a key named {key.name!r}. Revoke it, or choose another name")
+        return secret
+
+    async def revoke(self, name: str) -> None:
+        if not (name.isprintable() and await self._bus.link(_TAG).run(_REVOKE, [self._table], [name])):
+            raise InvalidRequest(f"There is no key named {name!r}. `fabric keys list` shows them")
+
+    async def all(self) -> list[ApiKey]:
+        table = await self._bus.link(_TAG).call("HGETALL", self._table)
+        rows = zip(table[::2], table[1::2], strict=True)
+        keys = (msgspec.json.decode(row, type=ApiKey) for field, row in rows if field.startswith(b"key:"))
+        return sorted(keys, key=lambda key: key.name)
+
+    async def find(self, secret: str) -> Lookup:
+        salt, row = await self._bus.link(_TAG).call("HMGET", self._table, "salt", f"key:{digest(secret)}")
+        return Lookup(salt, msgspec.json.decode(row, type=ApiKey) if row else None)
+
+    async def spend(self, name: str, limit: int, window: float = 60) -> float:
+        """Counts one request and returns 0, or else the seconds until the key may make another."""
+        recent = f"{self._bus.prefix}{_TAG}:recent:{name}"
+        wait: int = await self._bus.link(_TAG).run(_SPEND, [recent], [limit, round(window * 1000)])
+        return wait / 1000
+
+
+def options_from_text(texts: Mapping[str, str]) -> JobOptions:
+    """Job options as headers and a key's defaults spell them, with commas between capabilities."""
+    requires = [name.strip() for name in texts.get("requires", "").split(",") if name.strip()]
+    return JobOptions.parse({**texts, "requires": requires}, strict=False)
+
+
+def digest(secret: str) -> str:
+    """Secrets here are 256 random bits, so a slow hash would add nothing."""
+    return hashlib.sha256(secret.encode(errors="surrogateescape")).hexdigest()

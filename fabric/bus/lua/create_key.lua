@@ -1,0 +1,16 @@
+-- Stores a gateway key, unless another has its name.
+--
+-- KEYS  the table of keys
+-- ARGV  name, digest, settings, a salt to keep if this is the first key
+-- Returns 1 if this key is now stored (a repeated call too), else 0.
+
+local keys = KEYS[1]
+local name, digest, settings, salt = unpack(ARGV)
+
+local holder = redis.call('HGET', keys, 'name:' .. name)
+if holder and holder ~= digest then
+  return 0
+end
+redis.call('HSETNX', keys, 'salt', salt)
+redis.call('HSET', keys, 'name:' .. name, digest, 'key:' .. digest, settings)
+return 1

@@ -1,0 +1,72 @@
+"""`fabric gateway`"""
+
+from typing import Annotated
+
+import typer
+
+from fabric.cli._options import JsonLogs, RedisUrl
+
+
+def command(
+    host: Annotated[str, typer.Option(envvar="FABRIC_HOST", help="The address to listen on.")] = "127.0.0.1",
+    port: Annotated[int, typer.Option(envvar="FABRIC_PORT", help="0 takes any free port.")] = 8080,
+    no_auth: Annotated[
+        bool,
+        typer.Option(
+            "--no-auth", envvar="FABRIC_NO_AUTH", help="Listen beyond loopback though there are no keys."
+        ),
+    ] = False,
+    cors_origin: Annotated[
+        list[str] | None,
+        typer.Option(
+            envvar="FABRIC_CORS_ORIGIN", metavar="ORIGIN", help="Let its pages call us, or *. Repeatable."
+        ),
+    ] = None,
+    pipeline: Annotated[
+        list[str] | None,
+        typer.Option(
+            envvar="FABRIC_PIPELINE",
+            metavar="NAME=MODULE:ATTRIBUTE",
+            help="Serve a pipeline as a model. Repeatable.",
+        ),
+    ] = None,
+    processes: Annotated[
+        int, typer.Option(envvar="FABRIC_PROCESSES", help="How many, to use more cores.")
+    ] = 1,
+    max_body: Annotated[
+        int, typer.Option(envvar="FABRIC_MAX_BODY", metavar="BYTES", help="The largest request body.")
+    ] = 32 * 2**20,
+    keep_alive: Annotated[
+        float,
+        typer.Option(envvar="FABRIC_KEEP_ALIVE", metavar="SECONDS", help="The longest silence in a stream."),
+    ] = 10,
+    grace: Annotated[
+        float,
+        typer.Option(envvar="FABRIC_GRACE", metavar="SECONDS", help="Time for open requests after SIGTERM."),
+    ] = 60,
+    json_logs: JsonLogs = False,
+    redis: RedisUrl = None,
+) -> None:
+    """Serve the fabric over HTTP, to any OpenAI or Anthropic client."""
+    from fabric import service
+    from fabric.errors import InvalidRequest
+    from fabric.gateway import GatewaySettings
+    from fabric.gateway.processes import Supervisor, serve
+
+    if not 1 <= processes <= 256:
+        raise InvalidRequest("--processes must be between 1 and 256")
+    settings = GatewaySettings(
+        host=host,
+        port=port,
+        no_auth=no_auth,
+        cors_origins=tuple(cors_origin or ()),
+        max_body=max_body,
+        keep_alive=keep_alive,
+        grace=grace,
+        pipelines=tuple(pipeline or ()),
+    )
+    service.log_to_stderr(as_json=json_logs)
+    if processes == 1:
+        service.run(serve(settings, redis))
+    else:
+        service.run(Supervisor(settings, redis, processes, json_logs=json_logs).run())

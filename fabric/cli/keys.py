@@ -1,0 +1,101 @@
+"""`fabric keys`"""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from typing import TYPE_CHECKING, Annotated, TypeVar
+
+import msgspec
+import typer
+
+from fabric.cli._options import AsJson, RedisUrl
+from fabric.errors import InvalidRequest
+
+if TYPE_CHECKING:
+    from fabric.bus.api_keys import ApiKey, ApiKeys
+
+T = TypeVar("T")
+
+command = typer.Typer(help="Make, list and revoke the gateway's keys.", no_args_is_help=True)
+
+
+@command.command()
+def create(
+    name: str,
+    tenant: Annotated[str | None, typer.Option(help="Whose jobs these are.  [default: NAME]")] = None,
+    default: Annotated[
+        list[str] | None,
+        typer.Option(metavar="OPTION=VALUE", help="A job option for requests that omit it. Repeatable."),
+    ] = None,
+    model: Annotated[list[str] | None, typer.Option(help="Allow only this model. Repeatable.")] = None,
+    max_priority: Annotated[int | None, typer.Option(help="The highest priority allowed.")] = None,
+    requests_per_minute: Annotated[
+        int | None, typer.Option("--requests-per-minute", "--rpm", help="Across all gateways.")
+    ] = None,
+    max_jobs: Annotated[
+        int | None, typer.Option(help="Unfinished jobs at once, across all gateways.")
+    ] = None,
+    redis: RedisUrl = None,
+) -> None:
+    """Make a key and print it, this once. From then on, every gateway needs a key."""
+    from fabric.bus.api_keys import ApiKey
+
+    key = ApiKey(
+        name=name,
+        tenant=name if tenant is None else tenant,
+        defaults=dict(map(_option, default or ())),
+        models=tuple(model or ()),
+        max_priority=max_priority,
+        requests_per_minute=requests_per_minute,
+        max_jobs=max_jobs,
+    )
+    typer.echo(_with_keys(redis, lambda keys: keys.create(key)))
+
+
+@command.command("list")
+def show(as_json: AsJson = False, redis: RedisUrl = None) -> None:
+    """Show each key's name and settings."""
+    found = _with_keys(redis, lambda keys: keys.all())
+    if as_json:
+        typer.echo(msgspec.json.encode(found))
+    elif not found:
+        typer.echo("There are no keys. Make one with `fabric keys create NAME`.", err=True)
+    else:
+        width = max(len(key.name) for key in found)
+        typer.echo("\n".join(f"{key.name:{width}}  {_settings(key)}" for key in found))
+
+
+@command.command()
+def revoke(name: str, redis: RedisUrl = None) -> None:
+    """Stop a key from working. Jobs that it has started go on."""
+    _with_keys(redis, lambda keys: keys.revoke(name))
+    typer.echo(f"Revoked {name}.", err=True)
+
+
+def _option(text: str) -> tuple[str, str]:
+    name, equals, value = text.partition("=")
+    if not equals:
+        raise InvalidRequest(f"--default takes OPTION=VALUE, such as timeout=60, not {text!r}")
+    return name.strip().lower().replace("-", "_"), value.strip()
+
+
+def _settings(key: "ApiKey") -> str:
+    settings = {
+        "tenant": key.tenant,
+        "models": ",".join(key.models) or None,
+        "max-priority": key.max_priority,
+        "requests-per-minute": key.requests_per_minute,
+        "max-jobs": key.max_jobs,
+        **key.defaults,
+    }
+    return "  ".join(f"{name}={value}" for name, value in settings.items() if value is not None)
+
+
+def _with_keys(redis: str | None, act: "Callable[[ApiKeys], Awaitable[T]]") -> T:
+    from fabric.bus.api_keys import ApiKeys
+    from fabric.client.caller import Caller
+
+    async def main() -> T:
+        async with Caller(redis) as caller:
+            return await act(ApiKeys(caller.bus))
+
+    return asyncio.run(main())

@@ -1,0 +1,116 @@
+"""Who is calling, and what their key lets them do."""
+
+import base64
+import hmac
+import secrets
+import time
+from collections.abc import Mapping
+
+from fabric.bus.api_keys import ApiKey, ApiKeys, digest, options_from_text
+from fabric.gateway.problems import Forbidden, RateLimited, Unauthorized
+from fabric.jobs import JobOptions
+
+_FRESH = 2.0  # seconds for which an answer from Redis is believed
+
+
+class Grant:
+    """What one key allows. With no key, on a fabric that has none, it allows everything."""
+
+    def __init__(self, key: ApiKey | None = None) -> None:
+        self.key = key
+        self.expires = time.monotonic() + _FRESH
+        self.quota = (key.name, key.max_jobs) if key and key.max_jobs else None
+        self.models = frozenset(map(_plain, key.models)) if key else frozenset()
+        """The only models allowed, if there are any."""
+        self._usual = self._options({})
+
+    def allows(self, model: str) -> bool:
+        return not self.models or _plain(model) in self.models
+
+    def options(self, asked: Mapping[str, str]) -> JobOptions:
+        """The options of a job whose headers asked for these."""
+        return self._options(asked) if asked else self._usual
+
+    def _options(self, asked: Mapping[str, str]) -> JobOptions:
+        if self.key is None:
+            return options_from_text(asked)
+        highest = self.key.max_priority
+        usual = {"priority": str(min(0, highest or 0)), **self.key.defaults}
+        options = options_from_text({**usual, **asked, "tenant": self.key.tenant})
+        if highest is not None and options.priority > highest:
+            raise Forbidden(f"This key's highest priority is {highest}")
+        return options
+
+
+class Access:
+    """Checks keys against Redis, and remembers the answers for a moment.
+
+    Once locked it stays locked, so a Redis that lost its data refuses everyone and admits no one.
+    """
+
+    def __init__(self, keys: ApiKeys, *, locked: bool) -> None:
+        self._keys = keys
+        self._locked = locked
+        self._salt = b""
+        self._anyone = Grant()
+        self._anyone.expires = 0
+        self._grants: dict[str, Grant] = {}  # only of real keys, so callers cannot grow it
+
+    async def admit(self, headers: Mapping[str, str]) -> Grant:
+        if not self._locked and (self._anyone.expires > time.monotonic() or not await self.needs_key()):
+            return self._anyone
+        scheme, _, bearer = headers.get("Authorization", "").partition(" ")
+        offered = (bearer.strip() if scheme.lower() == "bearer" else "", headers.get("X-Api-Key", ""))
+        for secret in filter(None, offered):
+            if grant := await self._grant(secret):
+                return grant
+        if any(offered):
+            raise Unauthorized("This key is unknown or has been revoked")
+        raise Unauthorized("Send a key as `Authorization: Bearer KEY` or `X-Api-Key: KEY`")
+
+    async def needs_key(self) -> bool:
+        if not self._locked:
+            await self._find("")
+            self._anyone.expires = time.monotonic() + _FRESH
+        return self._locked
+
+    async def spend(self, grant: Grant) -> None:
+        """Counts a request against the key's rate."""
+        key = grant.key
+        if key and (limit := key.requests_per_minute) and (wait := await self._keys.spend(key.name, limit)):
+            raise RateLimited(f"This key's limit is {limit} requests per minute", wait)
+
+    def ticket(self, options: JobOptions) -> str:
+        """The secret in a job's `stream_url`. The job keeps only its digest.
+
+        A repeated request finds the first one's job, so it must arrive at the same secret.
+        """
+        if options.idempotency_key is None:
+            return secrets.token_urlsafe(32)
+        secret = hmac.digest(self._salt, repr((options.tenant, options.idempotency_key)).encode(), "sha256")
+        return base64.urlsafe_b64encode(secret).decode().rstrip("=")
+
+    async def _grant(self, secret: str) -> Grant | None:
+        grant = self._grants.get(secret)
+        if grant and grant.expires > time.monotonic():
+            return grant
+        if key := await self._find(secret):
+            grant = self._grants[secret] = Grant(key)
+            return grant
+        self._grants.pop(secret, None)
+        return None
+
+    async def _find(self, secret: str) -> ApiKey | None:
+        salt, key = await self._keys.find(secret)
+        if salt:
+            self._salt, self._locked = salt, True
+        return key
+
+
+def opens(ticket: str, label: str) -> bool:
+    """Whether this is the secret of the job with this label."""
+    return hmac.compare_digest(digest(ticket).encode(), label.encode())
+
+
+def _plain(model: str) -> str:
+    return model.removesuffix(":latest")

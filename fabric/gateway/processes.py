@@ -1,0 +1,98 @@
+"""Runs a gateway as a service: in this process, or in several that share one port."""
+
+import asyncio
+import logging
+import multiprocessing
+import os
+import signal
+import socket
+import tempfile
+from multiprocessing.process import BaseProcess
+
+from fabric import service
+from fabric.client.caller import Caller
+from fabric.gateway import sockets
+from fabric.gateway.monitor import SHARED_METRICS
+from fabric.gateway.server import Gateway, load_pipelines
+from fabric.gateway.settings import GatewaySettings
+
+_STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
+
+log = logging.getLogger("fabric.gateway")
+
+
+async def serve(settings: GatewaySettings, redis: str | None) -> None:
+    gateway = Gateway(settings, redis)
+    for number in _STOP_SIGNALS:
+        asyncio.get_running_loop().add_signal_handler(number, gateway.stop)
+    await gateway.run()
+
+
+class Supervisor:
+    """Keeps `count` gateway processes running. They count in shared files, so any one can be scraped."""
+
+    def __init__(self, settings: GatewaySettings, redis: str | None, count: int, *, json_logs: bool) -> None:
+        self._settings = settings
+        self._redis = redis
+        self._count = count
+        self._json_logs = json_logs
+        self._listeners: list[socket.socket] = []
+        self._children: set[BaseProcess] = set()
+        self._stopping = False
+
+    async def run(self) -> None:
+        # Whatever would stop a child from starting is found here first, and said once.
+        load_pipelines(self._settings)
+        async with Caller(self._redis) as caller:
+            with await sockets.claim(self._settings, caller) as alone:
+                host, port = alone.getsockname()[:2]
+        self._listeners = [sockets.bind(host, port, shared=True) for _ in range(self._count)]
+        for number in _STOP_SIGNALS:
+            asyncio.get_running_loop().add_signal_handler(number, self._stop)
+        with tempfile.TemporaryDirectory(prefix="fabric-metrics-") as os.environ[SHARED_METRICS]:
+            await asyncio.gather(*map(self._keep_running, self._listeners))
+
+    def _stop(self) -> None:
+        self._stopping = True
+        for listener in self._listeners:
+            listener.close()  # or connections would wait on it after its child has left
+        for child in self._children:
+            child.terminate()
+
+    async def _keep_running(self, listener: socket.socket) -> None:
+        while not self._stopping:
+            args = (self._settings, self._redis, listener, self._json_logs)
+            child = multiprocessing.get_context("spawn").Process(target=_child, args=args)
+            child.start()
+            self._children.add(child)
+            await _ended(child)
+            self._children.remove(child)
+            child.join()
+            if not self._stopping:
+                log.warning("a process ended; starting another", extra={"fields": {"status": child.exitcode}})
+                await asyncio.sleep(1)
+
+
+def _child(settings: GatewaySettings, redis: str | None, listener: socket.socket, json_logs: bool) -> None:
+    async def main() -> None:
+        gateway = Gateway(settings, redis)
+        asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, gateway.stop)
+        parent = multiprocessing.parent_process()
+        assert parent is not None
+        orphaned = asyncio.create_task(_ended(parent))
+        orphaned.add_done_callback(lambda _: gateway.stop())
+        await gateway.run(listener)
+
+    # A terminal sends Ctrl-C to every process. Only the supervisor's word counts, or it would be two.
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    service.log_to_stderr(as_json=json_logs)
+    service.run(main())
+
+
+async def _ended(process: BaseProcess) -> None:
+    loop, ended = asyncio.get_running_loop(), asyncio.Event()
+    loop.add_reader(process.sentinel, ended.set)
+    try:
+        await ended.wait()
+    finally:
+        loop.remove_reader(process.sentinel)

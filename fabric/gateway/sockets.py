@@ -1,0 +1,51 @@
+"""The socket that a gateway listens on, and who can reach it."""
+
+import ipaddress
+import socket
+
+from fabric.bus.api_keys import ApiKeys
+from fabric.client.caller import Caller
+from fabric.errors import InvalidRequest
+from fabric.gateway.settings import GatewaySettings
+
+
+def bind(host: str, port: int, *, shared: bool = False) -> socket.socket:
+    """A socket that does not listen yet. The kernel spreads connections over `shared` ones."""
+    listener = None
+    try:
+        family, *_, address = min(socket.getaddrinfo(host, port, type=socket.SOCK_STREAM))  # IPv4 first
+        listener = socket.socket(family)
+        if shared:
+            listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, 1)
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        listener.bind(address)
+    except (OSError, UnicodeError) as error:
+        if listener:
+            listener.close()
+        raise InvalidRequest(f"Cannot listen on {host} port {port}: {error}") from None
+    return listener
+
+
+def url_of(listener: socket.socket) -> str:
+    host, port = listener.getsockname()[:2]
+    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+
+
+def needs_keys(listener: socket.socket, settings: GatewaySettings) -> bool:
+    """Whether this socket may serve only those with a key, whatever Redis says later."""
+    return not (settings.no_auth or ipaddress.ip_address(listener.getsockname()[0]).is_loopback)
+
+
+async def claim(settings: GatewaySettings, caller: Caller) -> socket.socket:
+    """Binds the gateway's address, unless that would open a fabric with no keys to the network."""
+    listener = bind(settings.host, settings.port)
+    try:
+        if needs_keys(listener, settings) and not (await ApiKeys(caller.bus).find("")).salt:
+            raise InvalidRequest(
+                f"Anyone who can reach {settings.host} could use this fabric. "
+                "Make a key with `fabric keys create NAME`, or pass --no-auth"
+            )
+    except BaseException:
+        listener.close()
+        raise
+    return listener

@@ -16,7 +16,7 @@ Node = tuple[str, int]
 Kind = Literal["single", "sentinel", "cluster"]
 
 # Timeouts and retries are the link's own, and replies are RESP2 bytes whatever the caller's client uses.
-_FIXED = {"protocol": 2, "socket_timeout": None, "socket_keepalive": True}
+_FIXED: dict[str, Any] = {"protocol": 2, "socket_timeout": None, "socket_keepalive": True}
 _LOGIN = ("username", "password", "credential_provider")
 _KEPT = {"host", "port", "path", "db", "client_name", "connection_pool", *_LOGIN}
 _TLS = {"ssl_ca_certs", "ssl_ca_path", "ssl_certfile", "ssl_keyfile", "ssl_password"}
@@ -44,7 +44,7 @@ class Address:
             raise InvalidRequest("A namespace is up to 64 letters, digits and the characters _ . : -")
 
     def dial(self, node: Node | None, *, sentinel: bool = False) -> AbstractConnection:
-        options = self.options | _FIXED | ({"host": node[0], "port": node[1]} if node else {})
+        options: dict[str, Any] = self.options | _FIXED | ({"host": node[0], "port": node[1]} if node else {})
         if sentinel:
             options |= dict.fromkeys(_LOGIN) | {"db": 0} | self.sentinel_login
         return self.connection(**options)
@@ -64,7 +64,7 @@ def parse(redis: str | Redis | RedisCluster | None, name: str | None = None) -> 
 
 def _borrow(client: Redis | RedisCluster) -> Address:
     """The bus opens connections of its own with the client's settings, and leaves the client alone."""
-    given = client.get_connection_kwargs()
+    given: dict[str, Any] = client.get_connection_kwargs()
     options = {key: value for key, value in given.items() if key in _KEPT or key.startswith("ssl_")}
     if isinstance(client, Redis):
         return Address("the given client's address", client.connection_pool.connection_class, options)

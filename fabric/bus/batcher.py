@@ -40,7 +40,8 @@ class Batcher(Generic[Item, Reply]):
         futures: list[asyncio.Future[Reply]] = []
         try:
             while self._waiting:
-                items, futures, total = [], [], 0
+                items: list[Item] = []
+                futures, total = [], 0
                 while self._waiting and len(items) < MAX_ITEMS and total < MAX_BYTES:
                     item, size, future = self._waiting.popleft()
                     items.append(item)

@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import hiredis
@@ -16,6 +16,8 @@ from fabric.bus.scripts import Script
 from fabric.errors import BusUnavailable, QueueFull
 
 Argument = str | bytes | int | float
+
+_pack: Callable[[tuple[Any, ...]], bytes] = hiredis.pack_command
 
 REPLY_TIMEOUT = 3.0
 _SLOWEST_TRANSFER = 1 << 20  # bytes a second, for the time that a large call or reply gets on top
@@ -57,7 +59,7 @@ class Link:
 
     async def call(self, *command: Argument, expect: int = 0) -> Any:
         """Runs a command. `expect` is the size of the reply, if that may be large."""
-        return await self._persist(hiredis.pack_command(command), expect, 0)
+        return await self._persist(_pack(command), expect, 0)
 
     async def run(
         self, script: Script, keys: Sequence[Argument], args: Sequence[Argument], *, replicas: int = 0
@@ -65,9 +67,9 @@ class Link:
         """Runs a script, and then waits until this many replicas have its writes."""
         rest = (len(keys), *keys, *args)
         try:
-            return await self._persist(hiredis.pack_command((b"EVALSHA", script.sha, *rest)), 0, replicas)
+            return await self._persist(_pack((b"EVALSHA", script.sha, *rest)), 0, replicas)
         except exceptions.NoScriptError:
-            return await self._persist(hiredis.pack_command((b"EVAL", script.text, *rest)), 0, replicas)
+            return await self._persist(_pack((b"EVAL", script.text, *rest)), 0, replicas)
 
     async def connect(self) -> AbstractConnection:
         """A new connection to the primary."""

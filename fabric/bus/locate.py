@@ -37,7 +37,7 @@ class Locator:
                 reply = await connection.read_response()
             host, port = (reply if sentinel else self._owner(reply, node)) or (None, 0)
             if host is None:
-                return ClusterDownError("no primary is known by that name, or for that slot")  # type: ignore[no-untyped-call]
+                return ClusterDownError("no primary is known by that name, or for that slot")
             return host.decode() or node[0], int(port)
         except (RedisError, OSError) as error:
             return error

@@ -1,7 +1,8 @@
 """The scripts of a worker."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from typing import Any
 
 import msgspec
 
@@ -54,7 +55,8 @@ async def delivered(shard: Shard, job: str, attempt: str, size: int) -> bytes | 
 
 async def flush(shard: Shard, worker: str, updates: Sequence[Update]) -> dict[int, int]:
     """By index, those that were not applied: the size that the server has, or REFUSED."""
-    return dict(await shard.run(_FLUSH, {"worker": worker}, *itertools.chain.from_iterable(updates)))
+    fields: Iterable[Any] = itertools.chain.from_iterable(updates)
+    return dict(await shard.run(_FLUSH, {"worker": worker}, *fields))
 
 
 async def depart(shard: Shard, worker: str) -> None:

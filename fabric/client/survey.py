@@ -14,7 +14,9 @@ _NEARLY_FULL = 0.8
 async def survey(bus: Bus, numbers: Sequence[int], known: Iterable[str]) -> Fleet:
     """Raises only if no shard answers."""
     replies = await asyncio.gather(*(steering.survey(bus.shard(n)) for n in numbers), return_exceptions=True)
-    shards, workers, warnings = [], [], []
+    shards: list[ShardStatus] = []
+    workers: list[WorkerStatus] = []
+    warnings: list[str] = []
     for number, reply in zip(numbers, replies, strict=True):
         if not isinstance(reply, BaseException):
             shards.append(reply[0])

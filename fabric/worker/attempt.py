@@ -20,6 +20,7 @@ class _Cut(NamedTuple):
 
     offset: int
     resume: Resume
+    closing: bytes
 
 
 class Attempt:
@@ -33,7 +34,6 @@ class Attempt:
         self.starting = True
         self.streamed = False
         self.closing = b""
-        """The event that ends a stream of its kind, if that is not the one with the finish reason."""
         self.ending: Ending | None = None
         self.tokens = 0
         self.first_output: float | None = None
@@ -46,7 +46,7 @@ class Attempt:
         self._cuts: collections.deque[_Cut] = collections.deque()
         self._resume: Resume = "restart"
         self._told: Resume | None = None
-        self._in_flight = (0, self._resume, False)
+        self._in_flight: tuple[int, Resume, bool] = (0, "restart", False)
 
     def go_on_from(self, offset: int) -> None:
         self.starting = False
@@ -65,7 +65,7 @@ class Attempt:
         while end - self._last_cut >= _PIECE and not self._prefill:
             # Whoever takes over a stream, or reads it, needs whole events.
             self._last_cut = end if self.streamed else self._last_cut + _PIECE
-            self._cuts.append(_Cut(self._last_cut, resume))
+            self._cuts.append(_Cut(self._last_cut, resume, self.closing))
         if self.streamed:
             self._on_news(self)
 
@@ -76,8 +76,9 @@ class Attempt:
     def update(self) -> Update:
         """The next thing for Redis to know. It may be nothing, which still checks the fence."""
         offset, end, resume = self._acknowledged, self._kept_from + len(self._output), self._resume
+        closing = self.closing
         if self._cuts:
-            end, resume = next((cut for cut in self._cuts if cut.offset > offset), (end, resume))
+            end, resume, closing = next((c for c in self._cuts if c.offset > offset), (end, resume, closing))
         if not (self.streamed or self.ending):
             end = offset
         data = bytes(self._output[offset - self._kept_from : end - self._kept_from])
@@ -87,8 +88,8 @@ class Attempt:
             return self.job, self.token, offset, data, b"", b"", b""
 
         news = News(resume=resume if data else None, prefill=self._prefill)
-        if resume == "finished" and not ending and b"[DONE]" not in data[-12:]:
-            news.closing = self.closing.decode()
+        if resume == "finished" and not ending:
+            news.closing = closing.decode()
         if ending:
             news.kind, news.reason = ending.kind, ending.reason
             news.input_tokens, news.output_tokens = ending.input_tokens, ending.output_tokens

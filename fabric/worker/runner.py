@@ -4,12 +4,10 @@ import asyncio
 import logging
 import time
 
-from fabric import routes
 from fabric.bus import working
 from fabric.bus.batcher import Batcher
 from fabric.bus.messages import Assignment
 from fabric.bus.shard import Shard
-from fabric.engines import sse
 from fabric.engines.engine import Call
 from fabric.engines.pairing import Leg
 from fabric.errors import FabricError
@@ -134,7 +132,6 @@ class Runner:
             return None
         role, pair = self._offer.role, circumstances.pair
         attempt.streamed = spec.streamed and role != "prefill"
-        attempt.closing = sse.encode(sse.DONE) if spec.route in (routes.CHAT, routes.COMPLETIONS) else b""
         return Call(
             request=spec.request(body),
             engine_model=self._offer.engine_name(spec.model),

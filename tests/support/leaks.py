@@ -13,17 +13,17 @@ EXPIRING = {"job", "out", "body", "once", "warm", "models"}
 INDEX_OF_EXPIRING = {"kept"}
 
 
-def assert_no_leaks(url):
+def assert_no_leaks(url, patience=PATIENCE / 2):
     with ThreadPoolExecutor() as thread:
-        leaked = thread.submit(asyncio.run, leaked_keys(url)).result()
+        leaked = thread.submit(asyncio.run, leaked_keys(url, patience)).result()
     assert not leaked, f"keys left in Redis: {leaked[:20]}"
 
 
-async def leaked_keys(url):
+async def leaked_keys(url, patience):
     """Cancels what is unfinished and sweeps, with the sweep's waits cut short. Returns what survives."""
     async with Caller(url) as caller:
         shards = [caller.bus.shard(shard.number) for shard in (await caller.fleet()).shards]
-        deadline = time.monotonic() + PATIENCE / 2
+        deadline = time.monotonic() + patience
         while True:
             for state in ("queued", "running"):
                 jobs = await caller.jobs(state=state, limit=1000)

@@ -8,8 +8,10 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+from fabric.client.caller import Caller
 from fabric.local.server import listening
 from fabric.testing import SimulatedEngine
+from tests.support.leaks import assert_no_leaks
 from tests.support.ports import free_port
 from tests.support.processes import Process
 from tests.support.proxy import Proxy
@@ -109,7 +111,6 @@ class Rig:
 
     def fleet(self):
         """What `fabric status` would show."""
-        from fabric.client.caller import Caller
 
         async def ask(url):
             async with Caller(url) as caller:
@@ -129,11 +130,3 @@ class Rig:
 
     def _env(self, more):
         return {"FABRIC_REDIS_URL": self.url} | (more or {})
-
-
-try:
-    from tests.support.leaks import assert_no_leaks
-except ModuleNotFoundError:
-
-    def assert_no_leaks(url):
-        pass

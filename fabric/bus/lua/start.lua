@@ -17,6 +17,10 @@ local function start(job, attempt)
   elseif params.worker ~= state.prefill then
     return false
   end
+  if state.server ~= this_server() then -- so might this, if a former server lost all trace of its run
+    Life.requeue(job, 'Redis was replaced before the attempt started')
+    return false
+  end
   if not state.counted then
     state.counted, state.attempts = true, state.attempts + 1
     Job.save(job)

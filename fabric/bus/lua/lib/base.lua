@@ -30,6 +30,13 @@ local function setting(name)
   return stored_settings[name] or DEFAULT_SETTINGS[name]
 end
 
+-- Changes with a restart or a failover, either of which may have lost writes. The sweep keeps it.
+local stored_server
+local function this_server()
+  stored_server = stored_server or string.sub(call('HGET', SHARD, 'replication') or '', 1, 8)
+  return stored_server
+end
+
 -- JSON records in one hash, read at most once per call and written back by `write`.
 local function Records(key)
   local known, changed, records = {}, {}, {}

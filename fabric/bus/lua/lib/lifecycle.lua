@@ -35,7 +35,7 @@ function Life.assign(job, seat)
   local state, worker, prefill = job.state, seat.worker, seat.prefill
   Lane.give(job, worker.id)
   Pool.count(job.spec.pool, -1, 1)
-  job.attempt = stamp() .. string.sub(worker.id, 1, 4)
+  job.attempt, state.server = stamp() .. string.sub(worker.id, 1, 4), this_server()
   state.phase, state.began, state.started, state.base = 'running', now, state.started or now, job.size
   state.worker, state.worker_name, state.provider = worker.id, worker.name, worker.provider
   Worker.occupy(worker, job, 1)

@@ -1,0 +1,71 @@
+"""Only the current attempt writes, and a write that is repeated or out of place changes nothing."""
+
+import pytest
+
+from fabric.bus import calling, working
+from fabric.bus.messages import News
+from fabric.errors import StreamInterrupted
+from tests.support.stage import submission
+
+
+async def output(stage, job, after=None):
+    with await stage.caller.follow(job, after) as feed:
+        return b"".join([piece.data async for piece in pieces(feed)])
+
+
+async def pieces(feed):
+    while piece := await feed.read():
+        yield piece
+
+
+async def test_repeats_overlaps_and_gaps(stage):
+    worker, job = await stage.worker(), await stage.submit()
+    attempt, _ = await worker.start(job)
+    writes = [(0, b"abc"), (0, b"abc"), (2, b"cde"), (9, b"gap"), (1, b"b")]
+    assert [await worker.flush(job, attempt, *write) for write in writes] == [None, None, None, 5, None]
+    ends = [await worker.flush(job, attempt, 5, b"\xff\x00", News(kind="done")) for _ in range(2)]
+    assert ends == [None, working.REFUSED]
+    assert await output(stage, job) == b"abcde\xff\x00"
+    [status] = (await stage.caller.fleet()).workers
+    assert (status.requests, status.succeeded, status.running) == (1, 1, 0)
+
+
+async def test_a_repeated_submit_or_start_counts_once(stage):
+    worker, job = await stage.worker(capacity=2), submission()
+    assert [(await calling.submit(stage.shard, "", [job]))[0][0] for _ in range(2)] == ["accepted", "joined"]
+    assert (await stage.caller.status(job.job)).attempts == 0
+    for _ in range(2):
+        await worker.start(job.job)
+    assert (len(await worker.jobs()), (await stage.caller.status(job.job)).attempts) == (1, 1)
+
+
+async def test_an_attempt_that_was_replaced_cannot_write_end_or_start(stage):
+    old, job = await stage.worker("old"), await stage.submit()
+    await old.write(job, b"one ")
+    stale = (await old.jobs())[job]
+    new = await stage.worker("new")
+    await stage.caller.drain("old")
+    assert await old.flush(job, stale, 4, b"stale", News(kind="done")) == working.REFUSED
+    assert await working.start(stage.shard, old.id, [(job, stale)]) == [None]
+    await new.write(job, b"two", kind="done")
+    assert await output(stage, job) == b"one two"
+    assert await output(stage, job, f"{stale}.2") == b"e two"
+    with pytest.raises(StreamInterrupted):
+        await output(stage, job, f"{stale}.6")
+
+
+async def test_a_stream_with_every_finish_reason_is_done_when_its_worker_goes(stage):
+    worker, job = await stage.worker(), await stage.submit()
+    attempt, _ = await worker.start(job)
+    await worker.flush(job, attempt, 0, b"all of it", News(resume="finished", closing="."))
+    await working.depart(stage.shard, worker.id)
+    assert await output(stage, job) == b"all of it."
+
+
+async def test_half_an_unstreamed_reply_is_never_seen(stage):
+    first, job = await stage.worker(), await stage.submit(streamed=False)
+    with await stage.caller.follow(job) as feed:
+        await first.write(job, b"half of one", resume="restart")
+        await working.depart(stage.shard, first.id)
+        await (await stage.worker()).write(job, b"another", resume="restart", kind="done")
+        assert [piece.data async for piece in pieces(feed)] == [b"another"]

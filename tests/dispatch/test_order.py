@@ -1,0 +1,111 @@
+"""Which job goes next: priority, then the tenant's turn, then age."""
+
+import collections
+import random
+
+import pytest
+
+from fabric.bus import calling
+from fabric.errors import InvalidRequest
+from fabric.jobs import JobOptions
+from tests.support.stage import submission
+
+
+@pytest.mark.parametrize("seed", range(3))
+async def test_higher_priority_goes_first_and_then_the_oldest_across_models(stage, seed):
+    rng, models = random.Random(seed), ("a", "b", "c")
+    priorities = [rng.choice([-(2**53), -7, 0, 1, 10**15, 10**15 + 1, 2**53]) for _ in range(40)]
+    jobs = [await stage.submit(model=rng.choice(models), priority=priority) for priority in priorities]
+    worker = await stage.worker(models=models)
+    assert await worker.work_through() == sorted(jobs, key=lambda job: -priorities[jobs.index(job)])
+
+
+def test_a_priority_that_redis_cannot_order_is_refused():
+    with pytest.raises(InvalidRequest, match="priority"):
+        JobOptions.parse({"priority": 2**53 + 1})
+
+
+async def test_tenants_take_turns(stage):
+    jobs = {await stage.submit(tenant=tenant): tenant for tenant in "aaaaaaabbbcc"}
+    order = await (await stage.worker()).work_through()
+    assert "".join(jobs[job] for job in order) == "abcabcabaaaa"
+    assert [job for job in order if jobs[job] == "a"] == [job for job in jobs if jobs[job] == "a"]
+
+
+async def test_a_flood_over_many_models_is_still_one_tenant(stage):
+    models = tuple(f"m{i}" for i in range(8))
+    for model in models * 3:
+        await stage.submit(model=model, tenant="flood")
+    quiet = [await stage.submit(model=models[-1], tenant="quiet") for _ in range(3)]
+    order = await (await stage.worker(models=models)).work_through()
+    assert [order.index(job) for job in quiet] == [1, 3, 5]
+
+
+async def test_a_stream_of_newcomers_does_not_starve_a_tenant_that_waits(stage):
+    worker = await stage.worker()
+    running, waiting = await stage.submit(tenant="old"), await stage.submit(tenant="old")
+    await stage.submit(tenant="new")
+    await worker.end(running)
+    assert list(await worker.jobs()) == [waiting]
+
+
+async def test_priority_outranks_a_tenants_turn(stage):
+    low = await stage.submit(tenant="a")
+    high = [await stage.submit(tenant="b", priority=1) for _ in range(3)]
+    assert await (await stage.worker()).work_through() == [*high, low]
+
+
+async def test_a_job_that_fits_nobody_blocks_nobody_and_says_why(stage):
+    plain = await stage.worker("plain", capabilities=("gpu",))
+    picky = await stage.submit(requires=("gpu", "region=eu"), priority=9)
+    easy = await stage.submit(requires=("gpu",))
+    assert await plain.work_through() == [easy]
+    assert "region=eu" in (await stage.caller.status(picky)).waiting_for
+    assert any("region=eu" in warning for warning in (await stage.caller.fleet()).warnings)
+
+    await stage.worker("european", capabilities=("region=eu", "gpu", "big"))
+    assert await stage.where(picky) == "european"
+
+
+async def test_a_queued_job_that_is_cancelled_leaves_its_lane_in_order(stage):
+    jobs = [await stage.submit() for _ in range(5)]
+    for job in (jobs[0], jobs[2], jobs[4]):
+        await stage.caller.cancel(job)
+    assert await (await stage.worker()).work_through() == [jobs[1], jobs[3]]
+
+
+async def test_a_retry_goes_first_in_its_lane(stage):
+    failing, other = await stage.worker("failing"), await stage.worker("other")
+    first, second, third = [await stage.submit() for _ in range(3)]
+    retried = first if first in await failing.jobs() else second
+    failing.pulse.state = "unhealthy"
+    await failing.end(retried, "failed")
+    assert (await other.work_through())[1:] == [retried, third]
+
+
+async def test_a_large_backlog_fills_a_large_worker_in_bounded_steps(stage):
+    for _ in range(5):
+        await calling.submit(stage.shard, "", [submission() for _ in range(100)])
+    worker = await stage.worker(capacity=450)
+    counts = [len(await worker.jobs()) for _ in range(3)]
+    assert counts == [400, 450, 450]
+
+
+async def test_limits_are_the_shards_own(stage):
+    await stage.caller.configure(max_queued=2, max_lanes=2)
+    jobs = [submission(), submission(), submission(), submission(tenant="b"), submission(tenant="c")]
+    words = [word for word, _ in await calling.submit(stage.shard, "", jobs)]
+    assert words == ["accepted", "accepted", "lane_full", "accepted", "too_many_lanes"]
+    [model] = (await stage.caller.fleet()).models
+    assert (model.queued, model.running) == (3, 0)
+
+
+async def test_names_that_look_like_each_others_keys_stay_apart(stage):
+    names = ["a:0:b", 'a"', "a", "{1}", "模型 x/y", "a,b", "a\nb"]
+    jobs = {await stage.submit(model=name, tenant=name): name for name in names}
+    served = collections.Counter()
+    for name in names:
+        for job in await (await stage.worker(models=(name,))).work_through():
+            served[name] += 1
+            assert jobs[job] == name
+    assert served == dict.fromkeys(names, 1)

@@ -1,0 +1,100 @@
+"""Who yields, and who never does."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+import fabric
+from fabric.bus import working
+from fabric.testing import read
+from tests.support import until
+
+BATCH = {"priority": -10, "preemptible": True}
+
+
+async def test_the_job_with_least_to_lose_yields_and_later_goes_first(stage):
+    a, b = await stage.worker("a", capacity=2, pace=0.001), await stage.worker("b", pace=1)
+    old, middle, young, waiting = [await stage.submit(**BATCH) for _ in range(4)]
+    attempt = (await b.jobs())[young]
+    await b.write(young)
+
+    urgent = await stage.submit()
+    assert [await stage.where(job) for job in (old, middle, young, urgent)] == ["a", "a", "queued", "b"]
+    assert await b.flush(young, attempt, 4, b"late") == working.REFUSED
+    await a.end(old)
+    assert [await stage.where(job) for job in (young, waiting)] == ["a", "queued"]
+    _, assignment = await a.start(young)
+    assert assignment.circumstances.base == 4
+    assert (await stage.caller.status(young)).attempts == 1
+
+
+async def test_the_lowest_priority_yields_first(stage):
+    await stage.worker(capacity=2)
+    lowest = await stage.submit(priority=-2, preemptible=True)
+    await stage.submit(priority=-1, preemptible=True)
+    await stage.submit()
+    assert await stage.where(lowest) == "queued"
+
+
+@pytest.mark.parametrize(
+    "running", [{"priority": -10}, {"preemptible": True}, {"priority": 1, "preemptible": True}]
+)
+async def test_only_a_preemptible_job_of_lower_priority_yields(stage, running):
+    await stage.worker()
+    await stage.submit(**running)
+    assert await stage.where(await stage.submit()) == "queued"
+
+
+async def test_nobody_yields_while_a_slot_is_free_or_for_a_job_that_does_not_fit(stage):
+    await stage.worker("a")
+    batch = await stage.submit(**BATCH)
+    await stage.submit(requires=("gpu",))
+    await stage.worker("b")
+    assert [await stage.where(await stage.submit()), await stage.where(batch)] == ["b", "a"]
+
+
+@pytest.mark.parametrize(
+    ("resume", "continues"),
+    [("never", "yes"), ("replay", "yes"), ("finished", "yes"), ("continue", "no"), ("either", "unknown")],
+)
+async def test_a_job_that_might_be_interrupted_never_yields(stage, resume, continues):
+    worker = await stage.worker(capacity=2, continues=continues)
+    safe, fragile = await stage.submit(**BATCH), await stage.submit(**BATCH)
+    await worker.write(fragile, resume=resume)
+    first, second = await stage.submit(), await stage.submit()
+    assert [await stage.where(job) for job in (safe, fragile, first, second)] == [
+        "queued",
+        "w",
+        "w",
+        "queued",
+    ]
+
+
+async def test_a_job_yields_only_a_few_times(stage):
+    worker = await stage.worker()
+    await stage.submit(**BATCH)
+    for _ in range(3):
+        await worker.end(await stage.submit())
+    assert await stage.where(await stage.submit()) == "queued"
+
+
+@pytest.mark.parametrize("streamed", [True, False])
+def test_a_preempted_answer_arrives_whole(rig, streamed):
+    engine = rig.engine()
+    rig.worker(engine, "--capacity", 1)
+    engine.inject("hold", after=5, when="report")
+    with fabric.Client(rig.url) as client:
+        body = {"max_tokens": 20, "max_attempts": 1, **BATCH}
+        with ThreadPoolExecutor() as thread:
+            ask = (
+                (lambda: client.submit("report", **body).result())
+                if streamed
+                else lambda: client.generate("report", **body)
+            )
+            report = thread.submit(ask)
+            until(lambda: engine.stats().held)
+            assert read(client.generate("quick", max_tokens=3).text).tokens == 3
+            result = report.result()
+    assert (read(result.text).tokens, result.usage.output_tokens, result.attempts) == (20, 20, 1)
+    assert engine.requests()[-1].json.get("continue_final_message", False) == streamed
+    assert engine.stats().aborted == 1

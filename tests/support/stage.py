@@ -1,0 +1,112 @@
+"""Workers played by hand against the real scripts, so that a test decides when each thing happens."""
+
+import asyncio
+import json
+import secrets
+
+import msgspec
+
+from fabric import routes
+from fabric.bus import calling, working
+from fabric.bus.keys import new_job_id
+from fabric.bus.messages import News, Submission
+from fabric.client.caller import Caller
+from fabric.client.spec import specify
+from fabric.fleet import Profile
+from fabric.jobs import JobOptions, Request
+
+LIFETIME = 3_600_000
+
+
+def submission(messages="hi", *, model="m", streamed=True, **options):
+    messages = [messages] if isinstance(messages, str) else messages
+    body = json.dumps({"messages": [{"role": "user", "content": text} for text in messages]}).encode()
+    request = Request(routes.CHAT, body, model, streamed)
+    return Submission(new_job_id(0), specify(request, model, JobOptions(**options), True, "", None), body)
+
+
+class Stage:
+    def __init__(self, url):
+        self.caller = Caller(url)
+        self.shard = self.caller.bus.shard(0)
+        self.workers = []
+
+    async def __aenter__(self):
+        await self.caller.ping()
+        self._ear = await self.shard.link.connect()
+        self._subscribed = asyncio.Queue()
+        self._listener = asyncio.create_task(self._listen())
+        return self
+
+    async def __aexit__(self, *_):
+        self._listener.cancel()
+        await asyncio.wait([self._listener])
+        await self.caller.aclose()
+
+    async def _listen(self):
+        while True:
+            if (await self._ear.read_response())[0] == b"ssubscribe":
+                self._subscribed.put_nowait(None)
+
+    async def worker(self, name="w", *, capacity=1, models=("m",), continues="yes", pace=None, **profile):
+        continuation = {model: {routes.CHAT: continues} for model in models}
+        profile |= {"name": name, "provider": "vllm", "models": models, "routes": (routes.CHAT,)}
+        worker = Puppet(self.shard, Profile(capacity=capacity, continuation=continuation, **profile), pace)
+        await self._ear.send_command("SSUBSCRIBE", f"{self.shard.prefix}worker:{worker.id}")
+        await self._subscribed.get()
+        await working.heartbeat(self.shard, worker.pulse, worker.profile)
+        self.workers.append(worker)
+        return worker
+
+    async def submit(self, *messages, **options):
+        [(word, job)] = await calling.submit(self.shard, "", [submission(*messages, **options)])
+        assert word == "accepted"
+        return job
+
+    async def where(self, job):
+        """The name of the worker that is running it, or else its state."""
+        status = await self.caller.status(job)
+        return status.worker if status.state == "running" else status.state
+
+
+class Puppet:
+    def __init__(self, shard, profile, pace):
+        self.id, self.profile, self._shard = secrets.token_hex(8), profile, shard
+        self.pulse = working.Pulse(self.id, LIFETIME, "ready", 0, pace)
+        self._sizes = {}
+
+    async def jobs(self):
+        """Its attempts, by job. Asking is a heartbeat."""
+        return {
+            job: attempt for attempt, job in (await working.heartbeat(self._shard, self.pulse, None)).items()
+        }
+
+    async def start(self, job):
+        attempt = (await self.jobs())[job]
+        [assignment] = await working.start(self._shard, self.id, [(job, attempt)])
+        if assignment:
+            self._sizes.setdefault(attempt, assignment.circumstances.base)
+        return attempt, assignment
+
+    async def write(self, job, data=b"text", resume="continue", kind=None):
+        attempt, _ = await self.start(job)
+        prefill = self.profile.role == "prefill"
+        offset = 0 if prefill else self._sizes[attempt]
+        self._sizes[attempt] += len(data)
+        news = News(resume=resume if data else None, kind=kind, reason=kind, prefill=prefill)
+        assert await self.flush(job, attempt, offset, data, news) is None
+
+    async def flush(self, job, attempt, offset, data, news=None):
+        update = (job, attempt, offset, data, msgspec.json.encode(news) if news else b"", b"", b"")
+        return (await working.flush(self._shard, self.id, [update])).get(0)
+
+    async def end(self, job, kind="done"):
+        await self.write(job, b"", kind=kind)
+
+    async def work_through(self):
+        """Finishes each job that it is given, and returns them in that order."""
+        done = []
+        while jobs := await self.jobs():
+            done.append(min(jobs, key=jobs.get))
+            await self.end(done[-1])
+        return done

@@ -8,6 +8,7 @@ from Redis as soon as its line is written.
 import contextlib
 import hashlib
 import os
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
@@ -27,11 +28,22 @@ Targets = dict[tuple[str | None, str], str | FabricError]
 
 
 async def run(
-    caller: Caller, source: Source, path: Path, options: JobOptions, *, window: int | None, retry: bool
+    caller: Caller,
+    source: Source,
+    path: Path,
+    options: JobOptions,
+    *,
+    window: int | None,
+    retry: bool,
+    say: Callable[[str], None],
 ) -> Output:
     """Returns the closed output, for its counts."""
     targets = await _resolve(caller, source)
     models = {model for model in targets.values() if isinstance(model, str)}
+    workers = (await caller.fleet()).workers
+    for model in sorted(models):
+        if not any(worker.serves(model, options.requires) for worker in workers):
+            say(f"No worker is ready for {' + '.join([model, *options.requires])}. Its lines wait for one.")
     with (
         Output(path, source, retry=retry) as output,
         contextlib.closing(Progress(source.count, done=output.succeeded + output.failed)) as progress,

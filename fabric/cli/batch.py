@@ -60,7 +60,7 @@ def command(
 
     async def main(source: Source) -> Output:
         async with Caller(redis, name="batch") as caller:
-            return await run(caller, source, output, options, window=window, retry=retry)
+            return await run(caller, source, output, options, window=window, retry=retry, say=_say)
 
     try:
         if output.exists() and output.samefile(file):

@@ -225,4 +225,6 @@ def _drive(client: Client, run: AsyncMap) -> Generator[Mapped, None, None]:
         while run._results:
             yield portal.call(run._take)
     finally:
+        if run._progress:  # here, so that the bar has ended before the user prints again
+            run._progress.close()
         portal.soon(run._close)

@@ -111,6 +111,8 @@ def embeddings(texts: object, model: str | None, fields: Mapping[str, Any]) -> R
 def _for_model(route: str, body: dict[str, Any], model: str | None, streamed: bool) -> Request:
     if model is not None:
         body = {"model": model} | body
+    # An idempotency key is checked against the body's bytes, in which the order of keywords must not show.
+    body = {name: body[name] for name in sorted(body, key=str)}
     return Request(route, encode(body), model_name(body.get("model") if model is None else model), streamed)
 
 

@@ -157,3 +157,12 @@ def test_nothing_runs_if_any_line_is_bad(rig, engine):
     done = rig.cli(*RUN)
     assert (done.returncode, engine.stats().requests, written(rig)) == (1, 0, 0)
     assert "line 2:" in done.stderr and "line 3: duplicate" in done.stderr
+
+
+def test_it_says_what_no_worker_offers_and_waits(rig, engine):
+    prompts(rig, 3)
+    command = rig.spawn(*RUN, "--requires", "gpu")
+    command.until(lambda: "No worker is ready for m + gpu" in command.log)
+    rig.worker(engine, "--capability", "gpu")
+    assert command.wait() == 0
+    assert_all_answered(rig, 3)

@@ -92,7 +92,8 @@ def test_a_queue_timeout_says_what_the_job_waited_for(client):
 
 
 def test_an_idempotency_key_gives_the_same_job(client, engine):
-    first, second = (client.generate("hi", model="m", idempotency_key="once") for _ in range(2))
+    first = client.generate("hi", model="m", top_k=1, top_p=1, idempotency_key="once")
+    second = client.generate("hi", model="m", top_p=1, top_k=1, idempotency_key="once")
     assert (first.job_id, first.text, engine.stats().requests) == (second.job_id, second.text, 1)
     with pytest.raises(fabric.InvalidRequest):
         client.generate("something else", model="m", idempotency_key="once")

@@ -17,12 +17,8 @@ from tests.support import until
 def python(pool, engine):
     def start(code):
         code = "import fabric\n" + textwrap.dedent(code)
-        flags = (
-            "-X",
-            "dev",
-            "-W",
-            "ignore:This process:DeprecationWarning",
-        )  # of fork, where there are threads
+        # Warnings are shown, but for the one that any fork gets in a process with threads.
+        flags = "-W", "default", "-W", "ignore:This process:DeprecationWarning"
         return pool.process(sys.executable, *flags, "-c", code, env={"FABRIC_REDIS_URL": pool.url})
 
     return start

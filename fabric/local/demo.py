@@ -8,6 +8,7 @@ from fabric.client.blocking import Client
 from fabric.local import models, ollama, valkey
 from fabric.local.console import say
 from fabric.local.server import HOST, Server, fabric_command, free_port
+from fabric.text import printable
 
 WORKERS = ("worker-a", "worker-b")
 KILL_AFTER = 24
@@ -45,7 +46,7 @@ def _answer(client: Client, workers: dict[str, Server], prompt: str, max_tokens:
     # Greedy, so that even a model that cannot continue an answer can replay it.
     with client.stream(prompt, max_tokens=max_tokens, temperature=0) as chunks:
         for count, chunk in enumerate(chunks, 1):
-            print(chunk.text, end="", flush=True)
+            print("\n".join(map(printable, chunk.text.split("\n"))), end="", flush=True)
             if count == KILL_AFTER:
                 _kill_the_busy_worker(client, workers)
         result = chunks.result()

@@ -1,9 +1,11 @@
 """Turns the name of a model into a folder from which Ollama can serve it."""
 
 import hashlib
+import os
 import re
 import shutil
 import sys
+from collections.abc import Callable
 from pathlib import Path
 
 from fabric.errors import InvalidRequest
@@ -36,7 +38,8 @@ def store(model: str) -> Path:
     `model` is a GGUF file or a folder of safetensors, a Hugging Face repository (`owner/name`), or
     else a name for `ollama pull`.
     """
-    path = Path(model).expanduser()
+    path = Path(os.path.expanduser(model))
+    build: Callable[[str, Path], None]
     if model.startswith(("/", ".", "~")) or model.lower().endswith(".gguf"):
         if not path.exists():
             raise InvalidRequest(f"There is no model at {model}.")

@@ -33,8 +33,7 @@ def run(
     port: int,
     no_auth: bool,
 ) -> NoReturn:
-    for engine in engines:
-        Engine(engine).close()  # a malformed URL is refused before anything starts
+    named = [(f"The worker for {_address(url)}", url) for url in engines]
     _check_free(host, port)
     with contextlib.ExitStack() as stack:
         client = stack.enter_context(Client(redis_url))
@@ -46,7 +45,7 @@ def run(
         if not engines:
             store, engine_port = models.store(model), free_port()
             vital.append(stack.enter_context(ollama.serve(store, engine_port)))
-            engines, capacity = [f"http://{HOST}:{engine_port}"], capacity or ollama.SLOTS
+            named, capacity = [("The worker", f"http://{HOST}:{engine_port}")], capacity or ollama.SLOTS
 
         def start(name: str, *arguments: str, **settings: str) -> Server:
             # URLs go by the environment, where other users cannot read their passwords.
@@ -55,8 +54,7 @@ def run(
             return stack.enter_context(Server(name, argv, env=env, quiet=False, grace=GRACE))
 
         flags = ["--capacity", str(capacity)] if capacity else []
-        named = {f"{socket.gethostname()}-{n}": engine for n, engine in enumerate(engines, 1)}
-        workers = [start(n, "worker", "--name", n, *flags, FABRIC_ENGINE=url) for n, url in named.items()]
+        workers = [start(name, "worker", *flags, FABRIC_ENGINE=url) for name, url in named]
         served = _wait_for(workers, client, others)
 
         port = port or free_port()
@@ -66,6 +64,12 @@ def run(
         say(f"Serving {', '.join(served) or 'no model yet'}. Ctrl-C stops everything.")
         print(f"http://[{host}]:{port}/v1" if ":" in host else f"http://{host}:{port}/v1", flush=True)
         _watch([*vital, gateway], workers)
+
+
+def _address(url: str) -> str:
+    """An engine's URL without its credentials. Raises if it is malformed."""
+    with contextlib.closing(Engine(url)) as engine:
+        return engine.address
 
 
 def _check_free(host: str, port: int) -> None:
@@ -111,5 +115,5 @@ def _watch(vital: list[Server], workers: list[Server]) -> NoReturn:
         for worker in list(alive):
             if (status := worker.group.process.poll()) is not None:
                 alive.remove(worker)
-                say(f"Worker {worker.name} {describe_exit(status)}.")
+                say(f"{worker.name} {describe_exit(status)}.")
     raise FabricError("No worker is left.")

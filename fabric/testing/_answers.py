@@ -19,7 +19,7 @@ CHARS_PER_TOKEN = 4
 PROBE = "The quick brown fox jumps over the hippopot"
 
 _encode = msgspec.json.encode
-_random = random.SystemRandom()  # a test that seeds `random` must not make sampling repeat
+_random = random.Random()  # its own: a test that seeds `random` must not make sampling repeat
 
 
 def event(value: object) -> bytes:

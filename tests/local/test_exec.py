@@ -17,7 +17,7 @@ def supervised(rig):
     family, port = Family(), free_port()
     serve = shlex.join([sys.executable, "-m", "fabric.testing", "--port", str(port), "--pace", "0.02"])
     command = shlex.join(["sh", "-c", f"{serve} & wait"])
-    flags = ["--exec", command, "--health-interval", 0.2]
+    flags = ["--exec", command, "--health-interval", 0.2, "--restart-after", 1]
     worker = rig.worker(f"http://127.0.0.1:{port}", *flags, env=family.env)
     return worker, lambda: [
         m for m in family.members("fabric.testing") if m.name() != "sh" and m.pid != worker.pid

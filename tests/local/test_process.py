@@ -1,9 +1,9 @@
 """Process groups and supervision, on shell commands."""
 
-import asyncio
 import shlex
 import signal
 import sys
+import time
 
 import anyio
 import psutil
@@ -61,7 +61,7 @@ async def test_a_dying_engine_is_restarted_ever_more_slowly(monkeypatch, caplog)
         return [record.getMessage() for record in caplog.records if record.levelname == "WARNING"]
 
     async with anyio.create_task_group() as tasks:
-        tasks.start_soon(lambda: supervise("sh -c 'exit 3'", restart=asyncio.Event()))
+        tasks.start_soon(lambda: supervise("sh -c 'exit 3'", stuck=lambda born: False))
         await eventually(lambda: len(warnings()) >= 4)
         tasks.cancel_scope.cancel()
     assert warnings()[:4] == [
@@ -69,16 +69,17 @@ async def test_a_dying_engine_is_restarted_ever_more_slowly(monkeypatch, caplog)
     ]
 
 
-async def test_restart_replaces_the_whole_group_and_cancelling_ends_it_politely(family, tmp_path):
-    restart, asked = asyncio.Event(), tmp_path / "asked"
+async def test_a_stuck_engine_is_replaced_whole_and_cancelling_ends_it_politely(family, tmp_path):
+    cutoff, asked = float("-inf"), tmp_path / "asked"
     script = f"trap 'echo >> {asked}; exit' TERM; sleep 600 & wait"
     async with anyio.create_task_group() as tasks:
-        tasks.start_soon(lambda: supervise(shlex.join(["sh", "-c", script]), restart=restart))
+        tasks.start_soon(
+            lambda: supervise(shlex.join(["sh", "-c", script]), stuck=lambda born: born < cutoff)
+        )
         [first] = await eventually(lambda: sleepers(family))
-        restart.set()
+        cutoff = time.monotonic()
         await eventually(lambda: sleepers(family) not in ([], [first]))
         assert first not in sleepers(family)
-        assert not restart.is_set()
         tasks.cancel_scope.cancel()
     assert asked.read_text() == "\n\n"
     await eventually(lambda: not family.members())
@@ -95,6 +96,6 @@ async def test_restart_replaces_the_whole_group_and_cancelling_ends_it_politely(
 async def test_a_command_that_cannot_run_is_refused(command, message):
     before = psutil.Process().children()
     with pytest.raises(InvalidRequest, match=message) as refusal:
-        await supervise(command, restart=asyncio.Event())
+        await supervise(command, stuck=lambda born: False)
     assert "secret" not in str(refusal.value)
     assert psutil.Process().children() == before

@@ -1,0 +1,1 @@
+"""The fabric beside its peers, on the same simulated engines: `python -m benchmarks.compare`."""

@@ -1,0 +1,1 @@
+"""The chaos run: many jobs, random faults, and the fabric's promises checked on every job."""

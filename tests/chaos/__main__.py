@@ -1,0 +1,64 @@
+"""Runs jobs on a private fabric while its parts are broken at random, and checks every job."""
+
+import argparse
+import contextlib
+import functools
+import shutil
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import uvloop
+
+from tests.chaos.fleet import TOPOLOGIES, Fleet
+from tests.chaos.run import Run
+from tests.support.leaks import assert_no_leaks
+from tests.support.rig import Rig
+
+say = functools.partial(print, file=sys.stderr, flush=True)
+
+
+def main():
+    parser = argparse.ArgumentParser(prog="python -m tests.chaos", description=__doc__)
+    parser.add_argument("--jobs", type=int, default=20_000, help="at least so many (%(default)s)")
+    parser.add_argument("--faults", type=int, default=100, help="(%(default)s)")
+    parser.add_argument("--seed", type=int, default=0, help="fixes the jobs and the faults, but not timing")
+    parser.add_argument("--redis", choices=TOPOLOGIES, default="single")
+    asked = parser.parse_args()
+
+    folder, began = Path(tempfile.mkdtemp(prefix="fabric-chaos-")), time.monotonic()
+    say(f"The logs are in {folder}, and stay there if the run fails.")
+    with contextlib.ExitStack() as stack:
+        rig = Rig(folder)
+        stack.callback(rig.close, check_leaks=False)
+        fleet = Fleet(rig, asked.redis, pair_kind=("vllm", "sglang")[asked.seed % 2])
+        report = uvloop.run(Run(fleet, asked.seed, asked.jobs, asked.faults, say).run())
+        if not report.broken:
+            report.broken += leaks(fleet)
+
+    took = time.monotonic() - began
+    print(f"{report.endings.total()} jobs and {report.faults.total()} faults in {took:.0f} s")
+    for title, counts in (("Endings", report.endings), ("Faults", report.faults), ("Seen", report.seen)):
+        print(f"{title}: {', '.join(f'{name} {count}' for name, count in counts.most_common())}")
+    for complaint in report.broken:
+        print(f"BROKEN: {complaint}")
+    if report.broken:
+        return 1
+    print("Every promise held, and Redis is clean.")
+    shutil.rmtree(folder)
+    return 0
+
+
+def leaks(fleet):
+    for site in fleet.sites:
+        site.process.kill()
+    try:
+        assert_no_leaks(fleet.rig.url)
+    except AssertionError as error:
+        return [str(error)]
+    return []
+
+
+if __name__ == "__main__":
+    sys.exit(main())

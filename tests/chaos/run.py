@@ -1,0 +1,169 @@
+"""One run: callers and faults side by side, and then a look at what they left."""
+
+import asyncio
+import collections
+import functools
+import itertools
+import operator
+import time
+from dataclasses import dataclass, field
+
+import aiohttp
+
+import fabric
+from fabric.client.caller import Caller
+from tests.chaos import faults, promises
+from tests.chaos.callers import HttpCaller, SdkCaller, Story, persist
+from tests.chaos.faults import Harm
+from tests.chaos.plans import TIMEOUT, Plan
+from tests.chaos.promises import Broken, expect
+from tests.support import eventually
+
+CALLERS = 64  # more than the fleet has slots, so that jobs queue and preempt
+FAULTS_AT_ONCE = 3
+SECOND_READING_AFTER = 2.0
+LEAST_DONE = 0.6
+
+
+@dataclass
+class Report:
+    endings: collections.Counter = field(default_factory=collections.Counter)
+    faults: collections.Counter = field(default_factory=collections.Counter)
+    seen: collections.Counter = field(default_factory=collections.Counter)
+    """What shows that the run reached the paths it is there to test."""
+    broken: list[str] = field(default_factory=list)
+
+
+class Run:
+    """Stops at the first broken promise."""
+
+    def __init__(self, fleet, seed, jobs, fault_count, say):
+        self.report = Report()
+        self._fleet, self._seed, self._jobs, self._say = fleet, seed, jobs, say
+        self._faults = faults.draw(fleet, seed, fault_count)
+        self._numbers = itertools.count()
+        self._raging = True
+        self._began = time.monotonic()
+
+    async def run(self):
+        http = aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0))
+        async with Caller(self._fleet.rig.url) as self._caller, http:
+            self._client = fabric.AsyncClient(self._caller)
+            self._sdk = SdkCaller(self._client)
+            self._http = HttpCaller(http, [gateway.process.url for gateway in self._fleet.gateways])
+            try:
+                async with asyncio.TaskGroup() as self._tasks:
+                    self._tasks.create_task(self._rage())
+                    for _ in range(CALLERS):
+                        self._tasks.create_task(self._call())
+                await self._check_afterwards()
+            except* Broken as broken:
+                self.report.broken += map(str, broken.exceptions)
+        return self.report
+
+    async def _rage(self):
+        """Spreads the faults over the jobs."""
+        turns = asyncio.Semaphore(FAULTS_AT_ONCE)
+
+        async def strike(fault):
+            self._say(
+                f"{self._clock(time.monotonic())} {fault.name}: {fault.member.name}, {fault.seconds:.1f} s"
+            )
+            await asyncio.to_thread(fault.strike)
+            self.report.faults[fault.name] += 1
+            turns.release()
+
+        async with asyncio.TaskGroup() as strikes:
+            for number, fault in enumerate(self._faults, 1):
+                while self.report.endings.total() < self._jobs * number / (len(self._faults) + 1):
+                    await asyncio.sleep(0.02)
+                await turns.acquire()
+                strikes.create_task(strike(fault))
+        self._raging = False
+
+    async def _call(self):
+        """Jobs keep coming until the last fault is mended, so there may be more than were asked for."""
+        while (number := next(self._numbers)) < self._jobs or self._raging:
+            story = Story(Plan.draw(self._seed, number))
+            await self._judge(story, self._live)
+            if story.plan.detached and story.ending != "job_not_found":
+                self._tasks.create_task(self._judge(story, self._read_again))
+            if story.ending in ("bus_unavailable", "disconnected"):
+                await asyncio.sleep(0.5)  # or refusals, which take no time, would pass for jobs
+
+    async def _judge(self, story, check):
+        try:
+            async with asyncio.timeout(TIMEOUT + 15):
+                await check(story)
+        except (Broken, TimeoutError) as error:
+            when = f"begun at {self._clock(story.began)}, {len(story.events)} events"
+            raise Broken(f"{story.job} ({when}): {str(error) or 'it hangs'}. {story.plan}") from None
+
+    async def _live(self, story):
+        await (self._sdk if story.plan.gateway is None else self._http).run(story)
+        self.report.endings[story.ending] += 1
+        writers = promises.check_answer(story)
+        promises.check_ending(story, self._harms_since(story.began))
+        self.report.seen["answers with a seam"] += len(writers) > 1
+        self.report.seen["reconnections"] += story.reconnections
+
+    async def _read_again(self, story):
+        await asyncio.sleep(SECOND_READING_AFTER)
+        job = self._client.job(story.job)
+        try:
+            events = await persist(functools.partial(_events_of, job))
+            status = await persist(job.status)
+            promises.check_record(story, status, events)
+        except (Broken, fabric.JobNotFound) as error:
+            expect(Harm.WRITES in self._harms_since(story.began), str(error))
+            self.report.seen["records changed by a failover"] += 1
+        else:
+            reasons = [setback.reason for setback in status.setbacks]
+            self.report.seen["preemptions"] += sum("yielded" in reason for reason in reasons)
+            self.report.seen["hand-overs"] += sum("draining" in reason for reason in reasons)
+            self.report.seen["retries"] += max(status.attempts - 1, 0)
+        await persist(functools.partial(self._caller.forget, story.job))
+
+    async def _check_afterwards(self):
+        async def unfinished():
+            return sum(model.queued + model.running for model in (await persist(self._caller.fleet)).models)
+
+        async def idle():
+            busy = (site.engine.stats() for site in self._fleet.sites)
+            return not await unfinished() and not any(stats.running or stats.waiting for stats in busy)
+
+        try:  # the jobs of killed gateways are given some time to be claimed
+            await eventually(idle)
+        except AssertionError:
+            raise Broken(f"the fleet never fell idle: {await unfinished()} jobs are left") from None
+        for site in self._fleet.sites:
+            site.collect()
+            expect(site.peak <= site.capacity, f"engine {site.name} had {site.peak} calls, over its capacity")
+            self.report.seen["prefill/decode transfers"] += site.transfers * (
+                site.engine.settings.role == "decode"
+            )
+        for member in (*self._fleet.sites, *self._fleet.gateways):
+            expect(member.process.running, f"{member.name} died of its own accord")
+            expect("Traceback" not in member.process.log, f"{member.name} logged a traceback")
+        for path in ("answers with a seam", "preemptions", "prefill/decode transfers"):
+            expect(self.report.seen[path], f"the run had no {path}; make it longer")
+        endings = self.report.endings
+        expect(endings["done"] >= LEAST_DONE * endings.total(), "too few jobs were done to prove anything")
+
+    def _harms_since(self, began):
+        now = time.monotonic()
+        return functools.reduce(operator.or_, (f.harm for f in self._faults if f.met(began, now)), Harm.NONE)
+
+    def _clock(self, moment):
+        return f"{moment - self._began:.1f} s"
+
+
+async def _events_of(job):
+    """All that the job has, however it ended."""
+    events = []
+    try:
+        async for chunk in job.stream():
+            events.append(chunk.raw)
+    except (fabric.JobCancelled, fabric.StreamInterrupted):
+        pass
+    return events

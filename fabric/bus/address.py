@@ -4,7 +4,7 @@ import dataclasses
 import os
 import re
 from typing import Any, Literal
-from urllib.parse import urlsplit
+from urllib.parse import parse_qsl, urlsplit
 
 from redis.asyncio import Redis, RedisCluster
 from redis.asyncio.connection import AbstractConnection, Connection, parse_url
@@ -16,7 +16,7 @@ Node = tuple[str, int]
 Kind = Literal["single", "sentinel", "cluster"]
 
 # Timeouts and retries are the link's own, and replies are RESP2 bytes whatever the caller's client uses.
-_FIXED: dict[str, Any] = {"protocol": 2, "socket_timeout": None, "socket_keepalive": True}
+_FIXED: dict[str, Any] = {"protocol": 2, "socket_timeout": None}
 _LOGIN = ("username", "password", "credential_provider")
 _KEPT = {"host", "port", "path", "db", "client_name", "connection_pool", *_LOGIN}
 _TLS = {"ssl_ca_certs", "ssl_ca_path", "ssl_certfile", "ssl_keyfile", "ssl_password"}
@@ -45,6 +45,8 @@ class Address:
 
     def dial(self, node: Node | None, *, sentinel: bool = False) -> AbstractConnection:
         options: dict[str, Any] = self.options | _FIXED | ({"host": node[0], "port": node[1]} if node else {})
+        if "path" not in options:
+            options["socket_keepalive"] = True
         if sentinel:
             options |= dict.fromkeys(_LOGIN) | {"db": 0} | self.sentinel_login
         return self.connection(**options)
@@ -88,6 +90,7 @@ def _parse_url(url: str) -> Address:
         service, _, db = parts.path[1:].partition("/") if kind == "sentinel" else ("", "", parts.path[1:])
         if "@" in parts.path or parts.fragment or (scheme != "unix" and db and not db.isdigit()):
             raise ValueError
+        parse_qsl(parts.query, strict_parsing=True)
         options: dict[str, Any] = dict(parse_url(f"{scheme}://{login}@/{db}?{parts.query}"))
         own: dict[str, Any] = {"namespace": options.pop("namespace")} if "namespace" in options else {}
         own |= {"patience": float(options.pop("patience"))} if "patience" in options else {}
@@ -101,6 +104,8 @@ def _parse_url(url: str) -> Address:
     known = {"db", "username", "password", "client_name", "path", *(_TLS if scheme == "rediss" else ())}
     if unknown := sorted(options.keys() - known):
         raise InvalidRequest(f"The Redis URL has an option that {scheme}:// does not take: {unknown[0]}.")
+    if scheme == "unix" and not parts.path:
+        raise InvalidRequest("Name the socket: unix:///PATH.")
     if kind == "sentinel" and not service:
         raise InvalidRequest("Name the primary that the Sentinels watch: redis+sentinel://HOST:PORT/NAME.")
     if kind == "single" and len(seeds) > 1:

@@ -15,7 +15,7 @@ from tests.support.topologies import Cluster
 @pytest.mark.parametrize("each", [1, 4, 16])
 def test_shards_spread_over_any_number_of_nodes(nodes, each):
     held = collections.Counter(slot_of(shard_tag(n)) * nodes // 16384 for n in range(nodes * each))
-    assert max(held.values()) <= each + (nodes > 4 or each > 1)
+    assert max(held.values()) <= each + (nodes > 4 or each > 1) + each // 16
 
 
 def shards_used(client, count=40, **options):

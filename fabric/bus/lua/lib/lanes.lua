@@ -49,7 +49,8 @@ function Lane.push(job)
   if not Lane.get(job.lane) then
     call('XGROUP', 'CREATE', stream, GROUP, 0, 'MKSTREAM')
     call('HSET', P .. 'lanes', job.lane, '{}') -- counts toward the limit from now on
-    Lane.put(job.lane, { tenant = job.spec.tenant, priority = job.spec.priority, unread = 0, read = '0-0' })
+    local priority = string.format('%.0f', job.spec.priority) -- cjson would round it to 14 digits
+    Lane.put(job.lane, { tenant = job.spec.tenant, priority = priority, unread = 0, read = '0-0' })
   end
   job.state.entry, job.state.age, job.state.unread = call('XADD', stream, '*', 'job', job.id), stamp(), true
   count_unread(job, 1)

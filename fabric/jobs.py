@@ -151,6 +151,8 @@ class Setback(Struct, frozen=True):
     reason: str
     delivered: int
     """Bytes of output by then, from which the next attempt went on."""
+    lost: bool = False
+    """Whether it ended because its worker was taken for dead."""
 
 
 class JobStatus(Struct, frozen=True, kw_only=True):

@@ -20,9 +20,9 @@ _FAILED = pytest.StashKey[bool]()
 def pytest_configure(config):
     config.addinivalue_line("markers", "redis: uses the rig (added by itself)")
     config.addinivalue_line("markers", "standalone: treats the rig's Redis as one server, so not for Cluster")
-    # No test may reach a fabric that the developer has configured for real work.
+    # No test may reach a fabric or a collector that the developer has configured for real work.
     for name in list(os.environ):
-        if name.startswith("FABRIC_") and not name.startswith(("FABRIC_TEST_", "FABRIC_CACHE_")):
+        if name.startswith(("FABRIC_", "OTEL_")) and not name.startswith(("FABRIC_TEST_", "FABRIC_CACHE_")):
             del os.environ[name]
 
 

@@ -113,9 +113,10 @@ class Circumstances(Struct, frozen=True):
 
     submitted: float
     waited: float
-    setbacks: int
+    began: float
     base: int
     """The size of the output from earlier attempts."""
+    setbacks: tuple[Setback, ...] = ()
     pair: dict[str, dict[str, Any]] | None = None
     """The `peer` of each leg's worker, by role."""
 

@@ -14,7 +14,9 @@ from collections.abc import Sequence
 from typing import Annotated, NoReturn
 
 import typer
+from typer.core import TyperGroup, TyperOption
 
+from fabric import tracing
 from fabric.cli._options import RedisUrl
 from fabric.errors import FabricError
 from fabric.text import printable
@@ -36,17 +38,34 @@ def build(arguments: Sequence[str] = ()) -> typer.Typer:
     return app
 
 
+def program(arguments: Sequence[str] = ()) -> TyperGroup:
+    """The same, ready to run, and with a variable for every flag."""
+    root = typer.main.get_group(build(arguments))
+    _name_variables(root, "FABRIC")
+    return root
+
+
+def _name_variables(group: TyperGroup, prefix: str) -> None:
+    """A flag that names no variable gets one that only its own command reads, as FABRIC_DRAIN_WAIT."""
+    for name, command in group.commands.items():
+        for flag in command.params:
+            if isinstance(flag, TyperOption) and not flag.envvar:
+                flag.envvar = f"{prefix}_{name}_{flag.opts[0].removeprefix('--')}".replace("-", "_").upper()
+        if isinstance(command, TyperGroup):
+            _name_variables(command, f"{prefix}_{name}")
+
+
 def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a name may not fit the terminal's encoding
     try:
-        status = build(sys.argv[1:])(prog_name="fabric", standalone_mode=False)
+        status = program(sys.argv[1:])(prog_name="fabric", standalone_mode=False)
     except FabricError as error:
         _fail(str(error), 1)
     except typer.TyperException as error:
         usage = getattr(error, "ctx", None)
         advice = f" (see `{usage.command_path} --help`)" if usage else ""
-        _fail(_without_logins(error.format_message()).rstrip(".") + advice, error.exit_code)
+        _fail(error.format_message().rstrip(".") + advice, error.exit_code)
     except OSError as error:  # a full disk, say. Typer itself ends quietly on a closed pipe
         _fail(str(error), 1)
     sys.exit(status)
@@ -64,6 +83,7 @@ def _root(
         typer.echo(f"fabric {metadata.version('inference-fabric')}")
         raise typer.Exit
     _group(context, redis)
+    tracing.start(f"fabric-{context.invoked_subcommand}")
 
 
 def _group(context: typer.Context, redis: RedisUrl = None) -> None:
@@ -74,11 +94,11 @@ def _group(context: typer.Context, redis: RedisUrl = None) -> None:
         os.environ["FABRIC_REDIS_URL"] = redis
 
 
-def _without_logins(message: str) -> str:
-    """Usage errors quote arguments, and a misplaced one may be a URL with a password."""
-    return re.sub(r"://\S*@", "://***@", message)
+def _without_secrets(message: str) -> str:
+    """Errors quote arguments, and a misplaced one may be a URL with a password, or half of a header."""
+    return re.sub(r"(?<=://)\S*(?=@)|(?<=password=)[^\s&]+|(?<=Bearer )(?!KEY\b)\S+", "***", message)
 
 
 def _fail(message: str, status: int) -> NoReturn:
-    typer.echo(f"fabric: {printable(message)}", err=True)
+    typer.echo(f"fabric: {printable(_without_secrets(message))}", err=True)
     sys.exit(status)

@@ -3,11 +3,12 @@
 import contextlib
 import functools
 import warnings
-from typing import Literal, Self
+from typing import TYPE_CHECKING, Literal, Self
 
 import msgspec
 from redis.asyncio import Redis, RedisCluster
 
+from fabric import tracing
 from fabric.bus import Bus, calling, steering
 from fabric.bus.batcher import Batcher
 from fabric.bus.keys import new_job_id, shard_of
@@ -20,6 +21,9 @@ from fabric.client.spec import specify
 from fabric.errors import BusUnavailable, InvalidRequest, UnknownModel
 from fabric.fleet import Fleet, ShardSettings
 from fabric.jobs import JobOptions, JobStatus, Request, State
+
+if TYPE_CHECKING:
+    from fabric.tracing.spans import Tracer
 
 MAX_BODY = 32 << 20
 MAX_NAME = 256
@@ -49,29 +53,17 @@ class Caller:
         self, request: Request, options: JobOptions, *, label: str = "", quota: tuple[str, int] | None = None
     ) -> Feed:
         """Submits an attached job, which lives as long as its feed is open."""
-        self._check(request)
-        model = await self._catalog.resolve(request.model, request.route)
-        shard, submission = await self._prepare(request, model, options, False, label, quota)
-        return await self._inbox(shard).call(submission, options.replicas)
+        if tracer := self._tracer:
+            return await tracer.call(lambda r: self._call(r, options, label, quota), request, options)
+        return await self._call(request, options, label, quota)
 
     async def submit(
         self, request: Request, options: JobOptions, *, label: str = "", quota: tuple[str, int] | None = None
     ) -> str:
         """Submits a detached job, and returns its id."""
-        self._check(request)
-        try:
-            model = await self._catalog.resolve(request.model, request.route)
-        except UnknownModel as error:
-            if not request.model:
-                raise
-            warnings.warn(f"{error} The job waits for such a worker.", stacklevel=2)
-            model = request.model
-        shard, submission = await self._prepare(request, model, options, True, label, quota)
-        try:
-            return await self._inbox(shard).submit(submission, options.replicas)
-        except TooFewReplicas as error:  # nobody will learn its id, so it must not run
-            await calling.cancel(self.bus.shard(shard), submission.job, str(error))
-            raise
+        if tracer := self._tracer:
+            return await tracer.submit(lambda r: self._submit(r, options, label, quota), request, options)
+        return await self._submit(request, options, label, quota)
 
     async def follow(self, job_id: str, after: str | None = None) -> Feed:
         """Reads any job, from its start or after a cursor. Closing the feed never cancels it."""
@@ -165,6 +157,37 @@ class Caller:
 
     async def __aexit__(self, *_: object) -> None:
         await self.aclose()
+
+    @functools.cached_property
+    def _tracer(self) -> "Tracer | None":
+        """Decided at the first job, since a client is often made before its program sets a provider."""
+        return tracing.tracer()
+
+    async def _call(
+        self, request: Request, options: JobOptions, label: str, quota: tuple[str, int] | None
+    ) -> Feed:
+        self._check(request)
+        model = await self._catalog.resolve(request.model, request.route)
+        shard, submission = await self._prepare(request, model, options, False, label, quota)
+        return await self._inbox(shard).call(submission, options.replicas)
+
+    async def _submit(
+        self, request: Request, options: JobOptions, label: str, quota: tuple[str, int] | None
+    ) -> str:
+        self._check(request)
+        try:
+            model = await self._catalog.resolve(request.model, request.route)
+        except UnknownModel as error:
+            if not request.model:
+                raise
+            warnings.warn(f"{error} The job waits for such a worker.", stacklevel=2)
+            model = request.model
+        shard, submission = await self._prepare(request, model, options, True, label, quota)
+        try:
+            return await self._inbox(shard).submit(submission, options.replicas)
+        except TooFewReplicas as error:  # nobody will learn its id, so it must not run
+            await calling.cancel(self.bus.shard(shard), submission.job, str(error))
+            raise
 
     def _check(self, request: Request) -> None:
         if len(request.body) > self.max_body:

@@ -60,6 +60,7 @@ class Feed:
         self._error: FabricError | None = None
         self._waiter: asyncio.Future[None] | None = None
         self._tap: Callable[[bytes], bool] | None = None
+        self._watcher: Callable[[FabricError | None], None] | None = None
 
     async def read(self, tap: Callable[[bytes], bool] | None = None) -> Piece | None:
         """The next output, or None at the end of a job that is done. Raises the error of any other.
@@ -85,6 +86,13 @@ class Feed:
         if not self.ended:
             self._pieces.clear()
             self.end(JobCancelled("The stream was closed before its end.", job_id=self.job_id))
+
+    def when_ended(self, watcher: Callable[[FabricError | None], None]) -> None:
+        """Gives the one watcher the feed's error, or None, once it has ended."""
+        if self.ended:
+            watcher(self._error)
+        else:
+            self._watcher = watcher
 
     def __enter__(self) -> Self:
         return self
@@ -143,6 +151,8 @@ class Feed:
             self.ended, self._error = True, error
             self._keeper.release(self)
             self._wake()
+            if self._watcher:
+                self._watcher(error)
 
     def _conclude(self, outcome: Outcome) -> None:
         self.outcome = outcome

@@ -8,7 +8,7 @@ from urllib.parse import unquote
 
 from prometheus_client import CONTENT_TYPE_LATEST
 
-from fabric import routes
+from fabric import routes, tracing
 from fabric.client.caller import Caller
 from fabric.errors import BusUnavailable, FabricError
 from fabric.gateway import problems
@@ -37,6 +37,7 @@ class Api:
     ) -> None:
         self._caller = caller
         self._access = access
+        self._tracer = tracing.tracer()
         self._cors = Cors(settings.cors_origins)
         self._monitor = Monitor(caller)
         self._models = Models(caller, pipelines)
@@ -44,10 +45,18 @@ class Api:
         self._calls = Calls(caller, access, self._models, pipelines, self._monitor, settings.max_body)
 
     async def answer(self, exchange: Exchange) -> None:
+        if self._tracer and exchange.method == "POST" and exchange.path in routes.STANDARD:
+            await self._tracer.serve(exchange, self._answer(exchange))
+        else:
+            await self._answer(exchange)
+
+    async def _answer(self, exchange: Exchange) -> None:
         try:
             if not self._cors.answers(exchange):
                 await (self._v1(exchange) if exchange.path.startswith("/v1/") else self._probe(exchange))
         except FabricError as error:
+            if isinstance(error, BusUnavailable):
+                self._monitor.outage(error)
             problems.report(exchange, error)
         except Exception:
             log.exception("request failed")

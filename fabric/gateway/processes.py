@@ -1,30 +1,29 @@
 """Runs a gateway as a service: in this process, or in several that share one port."""
 
 import asyncio
+import itertools
 import logging
 import multiprocessing
 import os
 import signal
 import socket
 import tempfile
+from collections.abc import Callable
 from multiprocessing.process import BaseProcess
 
-from fabric import service
+from fabric import service, tracing
 from fabric.client.caller import Caller
 from fabric.gateway import sockets
 from fabric.gateway.monitor import SHARED_METRICS
 from fabric.gateway.server import Gateway, load_pipelines
 from fabric.gateway.settings import GatewaySettings
 
-_STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
-
 log = logging.getLogger("fabric.gateway")
 
 
 async def serve(settings: GatewaySettings, redis: str | None) -> None:
     gateway = Gateway(settings, redis)
-    for number in _STOP_SIGNALS:
-        asyncio.get_running_loop().add_signal_handler(number, gateway.stop)
+    _on_signals(gateway.stop, gateway.stop_now)
     await gateway.run()
 
 
@@ -47,8 +46,7 @@ class Supervisor:
             with await sockets.claim(self._settings, caller) as alone:
                 host, port = alone.getsockname()[:2]
         self._listeners = [sockets.bind(host, port, shared=True) for _ in range(self._count)]
-        for number in _STOP_SIGNALS:
-            asyncio.get_running_loop().add_signal_handler(number, self._stop)
+        _on_signals(self._stop, lambda: self._tell(signal.SIGQUIT))
         with tempfile.TemporaryDirectory(prefix="fabric-metrics-") as os.environ[SHARED_METRICS]:
             await asyncio.gather(*map(self._keep_running, self._listeners))
 
@@ -56,8 +54,12 @@ class Supervisor:
         self._stopping = True
         for listener in self._listeners:
             listener.close()  # or connections would wait on it after its child has left
+        self._tell(signal.SIGTERM)
+
+    def _tell(self, number: int) -> None:
         for child in self._children:
-            child.terminate()
+            if child.pid and child.is_alive():
+                os.kill(child.pid, number)
 
     async def _keep_running(self, listener: socket.socket) -> None:
         while not self._stopping:
@@ -76,17 +78,26 @@ class Supervisor:
 def _child(settings: GatewaySettings, redis: str | None, listener: socket.socket, json_logs: bool) -> None:
     async def main() -> None:
         gateway = Gateway(settings, redis)
+        # A terminal or systemd signals every process, so one stop may be heard twice here.
         asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, gateway.stop)
+        asyncio.get_running_loop().add_signal_handler(signal.SIGQUIT, gateway.stop_now)
         parent = multiprocessing.parent_process()
         assert parent is not None
         orphaned = asyncio.create_task(_ended(parent))
         orphaned.add_done_callback(lambda _: gateway.stop())
         await gateway.run(listener)
 
-    # A terminal sends Ctrl-C to every process. Only the supervisor's word counts, or it would be two.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     service.log_to_stderr(as_json=json_logs)
+    tracing.start("fabric-gateway")
     service.run(main())
+
+
+def _on_signals(first: Callable[[], None], later: Callable[[], None]) -> None:
+    """Calls `first` on SIGTERM or Ctrl-C, and `later` on each one after that."""
+    actions = itertools.chain([first], itertools.repeat(later))
+    for number in signal.SIGTERM, signal.SIGINT:
+        asyncio.get_running_loop().add_signal_handler(number, lambda: next(actions)())
 
 
 async def _ended(process: BaseProcess) -> None:

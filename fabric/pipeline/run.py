@@ -1,8 +1,10 @@
 """One run of a pipeline: a task for each step, which waits for its predecessors."""
 
 import asyncio
+import contextlib
 from collections.abc import Mapping
 
+from fabric import tracing
 from fabric.errors import InvalidRequest, JobTimeout
 from fabric.pipeline.context import Context
 from fabric.pipeline.graph import Graph, Node
@@ -27,11 +29,13 @@ class Run:
         self._context = context
         self._outputs: dict[str, Data] = {}
         self._final: set[str] = set()
+        self._tracer = tracing.tracer()
 
     async def execute(self, buffer: Buffer | None = None) -> Outputs:
         from fabric.pipeline.metrics import RUNS
 
-        with RUNS.measure(self._pipeline) as answered:
+        span = self._tracer.pipeline(self._pipeline) if self._tracer else contextlib.nullcontext()
+        with span, RUNS.measure(self._pipeline) as answered:
             async with self._context:
                 await self._all_steps(buffer, answered)
         outputs = Outputs((name, self._outputs[name]) for name in self._nodes if name in self._outputs)
@@ -66,7 +70,8 @@ class Run:
         if not (await stream.speaks() if stream else inputs):
             outlet.skip()
             return
-        with STEPS.measure(self._pipeline, node.name) as tick:
+        span = self._tracer.step(node.name) if self._tracer else contextlib.nullcontext()
+        with span, STEPS.measure(self._pipeline, node.name) as tick:
             turn = Turn(node, self._context, outlet, buffer, tick, answered)
             output = self._outputs[node.name] = await turn.take(inputs, stream)
         outlet.close(output)

@@ -9,6 +9,7 @@ from urllib.parse import urlsplit
 
 import anyio.to_thread
 
+from fabric import tracing
 from fabric.client import bodies
 from fabric.errors import EngineError, InvalidRequest
 from fabric.pipeline import replies
@@ -146,9 +147,10 @@ class Url(Step):
         import aiohttp
 
         body = bodies.encode(call.inputs)
+        headers = tracer.headers(self._headers) if (tracer := tracing.tracer()) else self._headers
         try:
             async with call.context.http.post(
-                self._url, data=body, headers=self._headers, allow_redirects=False
+                self._url, data=body, headers=headers, allow_redirects=False
             ) as reply:
                 if reply.status < 300:
                     return await replies.read(reply.content.iter_any(), lambda: reply.content_type, call.emit)

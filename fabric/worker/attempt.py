@@ -39,7 +39,7 @@ class Attempt:
         self.first_output: float | None = None
         self.settled: float | None = None
         """When Redis took its end."""
-        self._prefill, self._on_news = prefill, on_news
+        self.prefill, self._on_news = prefill, on_news
         self._head = b""
         self._output = bytearray()
         self._kept_from = self._acknowledged = self._last_cut = 0
@@ -50,7 +50,7 @@ class Attempt:
 
     def go_on_from(self, offset: int) -> None:
         self.starting = False
-        self._kept_from = self._acknowledged = self._last_cut = 0 if self._prefill else offset
+        self._kept_from = self._acknowledged = self._last_cut = 0 if self.prefill else offset
 
     def begin(self, head: Head) -> None:
         self._head = _msgpack(head)
@@ -62,7 +62,7 @@ class Attempt:
         self._resume = resume
         self.tokens += tokens
         end = self._kept_from + len(self._output)
-        while end - self._last_cut >= _PIECE and not self._prefill:
+        while end - self._last_cut >= _PIECE and not self.prefill:
             # Whoever takes over a stream, or reads it, needs whole events.
             self._last_cut = end if self.streamed else self._last_cut + _PIECE
             self._cuts.append(_Cut(self._last_cut, resume, self.closing))
@@ -87,7 +87,7 @@ class Attempt:
         if not (ending or (data and (resume != self._told or resume == "finished" or not offset))):
             return self.job, self.token, offset, data, b"", b"", b""
 
-        news = News(resume=resume if data else None, prefill=self._prefill)
+        news = News(resume=resume if data else None, prefill=self.prefill)
         if resume == "finished" and not ending:
             news.closing = closing.decode()
         if ending:
@@ -119,7 +119,7 @@ class Attempt:
 
     def trim(self, keep: int) -> None:
         """Lets go of acknowledged output beyond the last `keep` bytes."""
-        if (excess := self._acknowledged - self._kept_from - keep) > 0 and not self._prefill:
+        if (excess := self._acknowledged - self._kept_from - keep) > 0 and not self.prefill:
             del self._output[:excess]
             self._kept_from += excess
             while self._cuts and self._cuts[0].offset <= self._kept_from:

@@ -1,8 +1,9 @@
-"""What a worker notes of each attempt: a log line, metrics, and the engine's pace."""
+"""What a worker notes of each attempt: a log line, spans, metrics, and the engine's pace."""
 
 import logging
 import time
 
+from fabric import tracing
 from fabric.bus.messages import Assignment
 from fabric.metrics import JobMetrics
 from fabric.worker.attempt import Attempt
@@ -19,6 +20,7 @@ class Tally:
         self._worker, self._metrics = worker, metrics
         self._pace: float | None = None
         self._measured = 0.0
+        self._tracer = tracing.tracer()
 
     @property
     def pace(self) -> float | None:
@@ -40,8 +42,10 @@ class Tally:
         log.info(
             "attempt ended", extra={"fields": fields | {"seconds": round(now - began, 3), "tokens": tokens}}
         )
+        if self._tracer:
+            self._tracer.attempt(attempt, assignment, self._worker, began)
         if self._metrics:
-            again = circumstances.setbacks > 0
+            again = bool(circumstances.setbacks)
             self._metrics.record(
                 model=spec.model,
                 outcome=outcome,

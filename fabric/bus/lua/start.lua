@@ -30,7 +30,7 @@ local function start(job, attempt)
     call('HGET', job.key, 'spec'),
     cjson.encode({
       waited = (state.started - state.submitted) / 1000, submitted = state.submitted / 1000,
-      setbacks = #(state.setbacks or {}), base = state.base, pair = state.pair,
+      began = state.began / 1000, setbacks = state.setbacks, base = state.base, pair = state.pair,
     }),
     call('STRLEN', body) <= INLINE and call('GET', body),
     state.pair and call('HGET', job.key, 'handoff') or '',

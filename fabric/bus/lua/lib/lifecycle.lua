@@ -106,12 +106,13 @@ function Life.finish(job, phase, code, reason, ending)
 end
 
 -- Puts a running job back, ahead of its lane. Unless `blamed`, the attempt is not held against it.
-function Life.requeue(job, reason, blamed)
+-- It is `lost` if its worker cannot tell of it.
+function Life.requeue(job, reason, blamed, lost)
   local state = job.state
   state.setbacks = state.setbacks or {}
   table.insert(state.setbacks, {
     worker = state.worker_name, began = state.began / 1000, ended = now / 1000, reason = reason,
-    delivered = job.spec.streamed and job.size or 0,
+    delivered = job.spec.streamed and job.size or 0, lost = lost or nil,
   })
   if #state.setbacks > 20 then table.remove(state.setbacks, 1) end
   if state.counted and not blamed then state.attempts = state.attempts - 1 end
@@ -151,7 +152,7 @@ function Life.fail(job, culprit, ending)
   state.retry_at = now + math.min(250 * 2 ^ (state.streak - 1), 8000)
   state.failed_on = state.streak > 1 and state.streak < 8 and state.failed_on or {}
   state.failed_on[culprit] = true
-  Life.requeue(job, ending.reason, blamed)
+  Life.requeue(job, ending.reason, blamed, ending.lost and culprit == state.worker)
   if ending.kind == 'crashed' then
     state.crashes = (state.crashes or 0) + 1
     state.suspect = state.crashes >= 2

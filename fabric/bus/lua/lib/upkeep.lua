@@ -40,7 +40,7 @@ end
 local function bury_dead_workers(budget)
   for _, id in ipairs(call('HKEYS', P .. 'workers')) do
     if budget > 0 and dead(id) then
-      local ending = { kind = 'failed', reason = 'worker ' .. Worker.get(id).name .. ' was lost' }
+      local ending = { kind = 'failed', lost = true, reason = 'worker ' .. Worker.get(id).name .. ' was lost' }
       budget = Upkeep.retire(Worker.get(id), budget, function(job) Life.fail(job, id, ending) end)
     end
   end

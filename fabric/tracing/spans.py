@@ -1,0 +1,215 @@
+"""Every span that the fabric makes.
+
+A killed worker exports nothing, so no other process's span may hang from a worker's. The waits, the
+attempts and the engine's own spans are therefore all children of the caller's span, whose
+`traceparent` travels with the job.
+
+An error is recorded by its code alone: its message may quote a prompt.
+"""
+
+import contextlib
+import time
+from collections.abc import Awaitable, Callable, Iterator, Mapping
+from typing import TYPE_CHECKING
+
+import msgspec
+from opentelemetry import trace
+from opentelemetry.context import Context
+from opentelemetry.trace import Span, SpanKind, StatusCode
+from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
+from opentelemetry.util.types import AttributeValue
+
+from fabric import routes
+from fabric.errors import FabricError, JobCancelled
+from fabric.jobs import JobOptions, Request
+
+if TYPE_CHECKING:
+    from fabric.bus.messages import Assignment
+    from fabric.client.feed import Feed
+    from fabric.gateway.exchange import Exchange
+    from fabric.worker.attempt import Attempt
+
+Attributes = Mapping[str, AttributeValue]
+
+_W3C = TraceContextTextMapPropagator()  # not the process's propagators: baggage would be stored in Redis
+_OPERATIONS = {
+    routes.CHAT: "chat",
+    routes.RESPONSES: "chat",
+    routes.MESSAGES: "chat",
+    routes.COMPLETIONS: "text_completion",
+    routes.EMBEDDINGS: "embeddings",
+}
+
+
+class Tracer:
+    def __init__(self) -> None:
+        self._tracer = trace.get_tracer("fabric")
+
+    def headers(self, others: Mapping[str, str]) -> dict[str, str]:
+        """The headers, made to name the current span as their parent."""
+        headers = dict(others)
+        _W3C.inject(headers)
+        return headers
+
+    async def serve(self, exchange: "Exchange", answer: Awaitable[None]) -> None:
+        """A gateway's reply to one request on a known route."""
+        parent = _W3C.extract(exchange.headers, Context())
+        attributes = {"http.request.method": "POST", "http.route": exchange.path, "url.path": exchange.path}
+        with self._span(f"POST {exchange.path}", attributes, SpanKind.SERVER, parent) as span:
+            try:
+                await answer
+            finally:
+                if exchange.status:
+                    span.set_attribute("http.response.status_code", exchange.status)
+            if exchange.status >= 500:
+                _fail(span, str(exchange.status))
+
+    async def call(
+        self, send: Callable[[Request], Awaitable["Feed"]], request: Request, options: JobOptions
+    ) -> "Feed":
+        """An attached job, until its feed ends."""
+        span = self._job(request, options, SpanKind.CLIENT)
+        with _within(span):
+            feed = await send(msgspec.structs.replace(request, headers=self.headers(request.headers)))
+        feed.when_ended(lambda error: _conclude(span, feed, error))
+        return feed
+
+    async def submit(
+        self, send: Callable[[Request], Awaitable[str]], request: Request, options: JobOptions
+    ) -> str:
+        """A detached job, until Redis has accepted it."""
+        span = self._job(request, options, SpanKind.PRODUCER)
+        with _within(span):
+            job = await send(msgspec.structs.replace(request, headers=self.headers(request.headers)))
+        span.set_attribute("fabric.job.id", job)
+        span.end()
+        return job
+
+    def pipeline(self, name: str) -> contextlib.AbstractContextManager[Span]:
+        attributes = {"gen_ai.operation.name": "invoke_workflow", "gen_ai.workflow.name": name}
+        return self._span(f"invoke_workflow {name}", attributes)
+
+    def step(self, name: str) -> contextlib.AbstractContextManager[Span]:
+        return self._span(f"step {name}", {"fabric.step": name})
+
+    def attempt(self, attempt: "Attempt", assignment: "Assignment", worker: str, began: float) -> None:
+        """An attempt that has just ended, and before it those that died with their workers.
+
+        `began` is on the monotonic clock.
+        """
+        spec, ending = assignment.spec, attempt.ending
+        job = _W3C.extract(spec.headers, Context())
+        if not trace.get_current_span(job).get_span_context().is_valid:
+            return
+        about = {"fabric.job.id": attempt.job, "gen_ai.request.model": spec.model}
+        if not attempt.prefill:  # the decode leg speaks for the pair
+            self._history(job, assignment, about)
+
+        now, epoch = time.time(), time.time() - time.monotonic()
+        outcome = ending.kind if ending else "stopped"
+        attributes: dict[str, AttributeValue] = {**about, "fabric.worker": worker, "fabric.outcome": outcome}
+        if ending and outcome == "done" and spec.detached and not attempt.prefill:
+            attributes |= _usage(ending.input_tokens, ending.output_tokens)  # it has no caller's span
+        if first := attempt.streamed and attempt.first_output:
+            attributes["gen_ai.response.time_to_first_chunk"] = first - began
+        failure = (outcome, ending.reason) if ending and outcome != "done" else None
+        name = "prefill" if attempt.prefill else "attempt"
+        parent = self._past(name, job, epoch + began, now, attributes, failure)
+        if first:
+            self._past("first token", parent, epoch + began, epoch + first, about)
+
+    def _history(self, job: Context, assignment: "Assignment", about: Attributes) -> None:
+        """What only Redis saw since a worker last reported on this job."""
+        circumstances = assignment.circumstances
+        setbacks = circumstances.setbacks
+        told = max((count for count, setback in enumerate(setbacks, 1) if not setback.lost), default=0)
+        queued = setbacks[told - 1].ended if told else circumstances.submitted
+        for lost in setbacks[told:]:
+            attributes = {**about, "fabric.worker": lost.worker, "fabric.outcome": "lost"}
+            self._past("queue", job, queued, lost.began, about)
+            self._past("attempt", job, lost.began, lost.ended, attributes, ("lost", lost.reason))
+            queued = lost.ended
+        self._past("queue", job, queued, circumstances.began, about)
+
+    def _job(self, request: Request, options: JobOptions, kind: SpanKind) -> Span:
+        attributes: dict[str, AttributeValue] = {
+            "gen_ai.operation.name": _OPERATIONS.get(request.route, request.route),
+            "gen_ai.request.stream": request.streamed,
+            "fabric.tenant": options.tenant,
+            "fabric.priority": options.priority,
+        }
+        if request.model:
+            attributes["gen_ai.request.model"] = request.model
+        return self._tracer.start_span(_title(request.route, request.model), kind=kind, attributes=attributes)
+
+    @contextlib.contextmanager
+    def _span(
+        self,
+        name: str,
+        attributes: Attributes,
+        kind: SpanKind = SpanKind.INTERNAL,
+        parent: Context | None = None,
+    ) -> Iterator[Span]:
+        with _within(span := self._tracer.start_span(name, parent, kind, attributes)):
+            yield span
+        span.end()
+
+    def _past(
+        self,
+        name: str,
+        parent: Context,
+        start: float,
+        end: float,
+        attributes: Attributes,
+        failure: tuple[str, str] | None = None,
+    ) -> Context:
+        """Records a span that is over, and returns it as a parent for others."""
+        span = self._tracer.start_span(name, parent, attributes=attributes, start_time=int(start * 1e9))
+        if failure:
+            _fail(span, *failure)
+        span.end(int(max(start, end) * 1e9))
+        return trace.set_span_in_context(span)
+
+
+@contextlib.contextmanager
+def _within(span: Span) -> Iterator[None]:
+    """Makes the span current, and ends it if the block raises."""
+    try:
+        with trace.use_span(span, record_exception=False, set_status_on_exception=False):
+            yield
+    except BaseException as error:
+        if isinstance(error, Exception):  # the others are a caller that has left
+            _fail(span, error.code if isinstance(error, FabricError) else type(error).__name__)
+        span.end()
+        raise
+
+
+def _conclude(span: Span, feed: "Feed", error: FabricError | None) -> None:
+    span.update_name(_title(feed.route, feed.model))
+    span.set_attributes({"fabric.job.id": feed.job_id, "gen_ai.request.model": feed.model})
+    if outcome := feed.outcome:
+        span.set_attribute("fabric.attempts", outcome.attempts)
+        if outcome.worker:
+            span.set_attributes({"fabric.worker": outcome.worker, "gen_ai.provider.name": outcome.provider})
+        if not error:
+            span.set_attributes(_usage(outcome.input_tokens, outcome.output_tokens))
+    state = "cancelled" if isinstance(error, JobCancelled) else "failed" if error else "done"
+    span.set_attribute("fabric.outcome", state)
+    if error and state == "failed":
+        _fail(span, error.code)
+    span.end()
+
+
+def _title(route: str, model: str | None) -> str:
+    return f"{_OPERATIONS.get(route, route)} {model or ''}".rstrip()
+
+
+def _usage(input_tokens: int, output_tokens: int) -> Attributes:
+    """A count of 0 is one that the engine did not give."""
+    counts = {"gen_ai.usage.input_tokens": input_tokens, "gen_ai.usage.output_tokens": output_tokens}
+    return {name: count for name, count in counts.items() if count}
+
+
+def _fail(span: Span, kind: str, reason: str | None = None) -> None:
+    span.set_attribute("error.type", kind)
+    span.set_status(StatusCode.ERROR, reason)

@@ -68,7 +68,7 @@ class ApiKeys:
         """Stores the key and returns its secret, which cannot be had again."""
         key.check()
         secret = f"fk-{secrets.token_urlsafe(32)}"
-        args = [key.name, digest(secret), msgspec.json.encode(key), secrets.token_hex(32)]
+        args = (key.name, digest(secret), msgspec.json.encode(key), secrets.token_hex(32))
         if not await self._bus.link(_TAG).run(_CREATE, [self._table], args):
             raise InvalidRequest(f"There is a key named {key.name!r}. Revoke it, or choose another name")
         return secret

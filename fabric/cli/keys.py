@@ -1,17 +1,15 @@
 """`fabric keys`"""
 
-import asyncio
 from collections.abc import Awaitable, Callable
-from typing import TYPE_CHECKING, Annotated, TypeVar
+from typing import Annotated, TypeVar
 
 import msgspec
 import typer
 
+from fabric.bus.api_keys import ApiKey, ApiKeys
+from fabric.cli._ask import ask
 from fabric.cli._options import AsJson, RedisUrl
 from fabric.errors import InvalidRequest
-
-if TYPE_CHECKING:
-    from fabric.bus.api_keys import ApiKey, ApiKeys
 
 T = TypeVar("T")
 
@@ -21,24 +19,39 @@ command = typer.Typer(help="Make, list and revoke the gateway's keys.", no_args_
 @command.command()
 def create(
     name: str,
-    tenant: Annotated[str | None, typer.Option(help="Whose jobs these are.  [default: NAME]")] = None,
+    tenant: Annotated[
+        str | None, typer.Option(envvar="FABRIC_KEY_TENANT", help="Whose jobs these are.  [default: NAME]")
+    ] = None,
     default: Annotated[
         list[str] | None,
-        typer.Option(metavar="OPTION=VALUE", help="A job option for requests that omit it. Repeatable."),
+        typer.Option(
+            envvar="FABRIC_KEY_DEFAULT",
+            metavar="OPTION=VALUE",
+            help="A job option for requests that omit it. Repeatable.",
+        ),
     ] = None,
-    model: Annotated[list[str] | None, typer.Option(help="Allow only this model. Repeatable.")] = None,
-    max_priority: Annotated[int | None, typer.Option(help="The highest priority allowed.")] = None,
+    model: Annotated[
+        list[str] | None, typer.Option(envvar="FABRIC_KEY_MODEL", help="Allow only this model. Repeatable.")
+    ] = None,
+    max_priority: Annotated[
+        int | None, typer.Option(envvar="FABRIC_KEY_MAX_PRIORITY", help="The highest priority allowed.")
+    ] = None,
     requests_per_minute: Annotated[
-        int | None, typer.Option("--requests-per-minute", "--rpm", help="Across all gateways.")
+        int | None,
+        typer.Option(
+            "--requests-per-minute",
+            "--rpm",
+            envvar="FABRIC_KEY_REQUESTS_PER_MINUTE",
+            help="Across all gateways.",
+        ),
     ] = None,
     max_jobs: Annotated[
-        int | None, typer.Option(help="Unfinished jobs at once, across all gateways.")
+        int | None,
+        typer.Option(envvar="FABRIC_KEY_MAX_JOBS", help="Unfinished jobs at once, across all gateways."),
     ] = None,
     redis: RedisUrl = None,
 ) -> None:
     """Make a key and print it, this once. From then on, every gateway needs a key."""
-    from fabric.bus.api_keys import ApiKey
-
     key = ApiKey(
         name=name,
         tenant=name if tenant is None else tenant,
@@ -78,7 +91,7 @@ def _option(text: str) -> tuple[str, str]:
     return name.strip().lower().replace("-", "_"), value.strip()
 
 
-def _settings(key: "ApiKey") -> str:
+def _settings(key: ApiKey) -> str:
     settings = {
         "tenant": key.tenant,
         "models": ",".join(key.models) or None,
@@ -90,12 +103,5 @@ def _settings(key: "ApiKey") -> str:
     return "  ".join(f"{name}={value}" for name, value in settings.items() if value is not None)
 
 
-def _with_keys(redis: str | None, act: "Callable[[ApiKeys], Awaitable[T]]") -> T:
-    from fabric.bus.api_keys import ApiKeys
-    from fabric.client.caller import Caller
-
-    async def main() -> T:
-        async with Caller(redis) as caller:
-            return await act(ApiKeys(caller.bus))
-
-    return asyncio.run(main())
+def _with_keys(redis: str | None, act: Callable[[ApiKeys], Awaitable[T]]) -> T:
+    return ask(redis, lambda caller: act(ApiKeys(caller.bus)))

@@ -39,6 +39,9 @@ class Grant:
         options = options_from_text({**usual, **asked, "tenant": self.key.tenant})
         if highest is not None and options.priority > highest:
             raise Forbidden(f"This key's highest priority is {highest}")
+        # Waiting for replicas that are not there holds a Redis connection that every tenant needs.
+        if "replicas" in asked and options.replicas > self._usual.replicas:
+            raise Forbidden(f"This key may wait for at most {self._usual.replicas} replicas")
         return options
 
 

@@ -23,6 +23,7 @@ SHARED_METRICS = "PROMETHEUS_MULTIPROC_DIR"
 """Names the folder in which several processes keep their counts. Read once, when Prometheus is imported."""
 
 _PATIENCE = 3  # seconds; a scrape must not hang with Redis
+_COMPLAINT_INTERVAL = 10
 _UNKNOWN = "(unknown)"
 
 log = logging.getLogger("fabric.gateway")
@@ -31,6 +32,7 @@ log = logging.getLogger("fabric.gateway")
 class Monitor:
     def __init__(self, caller: Caller) -> None:
         self._caller = caller
+        self._next_complaint = 0.0
         self._registry = CollectorRegistry()
         self._jobs = JobMetrics(self._registry)
         self._errors = Counter(
@@ -39,6 +41,12 @@ class Monitor:
 
     def refused(self, status: int) -> None:
         self._errors.labels(status).inc()
+
+    def outage(self, error: BusUnavailable) -> None:
+        """Clients are told only that Redis is unavailable, so the reason is said here, now and then."""
+        if time.monotonic() > self._next_complaint:
+            self._next_complaint = time.monotonic() + _COMPLAINT_INTERVAL
+            log.warning("%s", error)
 
     def detached(self, job_id: str, model: str, tenant: str) -> None:
         """The job goes on without this gateway. Its worker will count it."""

@@ -8,6 +8,7 @@ import msgspec
 
 from fabric import routes
 from fabric.engines import sse
+from fabric.engines.answer import loads_object
 from fabric.errors import (
     BusUnavailable,
     EngineError,
@@ -128,12 +129,12 @@ def _reply(exchange: "Exchange", error: FabricError) -> None:
             "Retry-After", str(math.ceil(error.wait if isinstance(error, RateLimited) else 1))
         )
 
-    if not (isinstance(error, EngineError) and error.content):
-        exchange.send_json(status, _body(error, exchange.route))
-    elif sse.is_stream(error.content_type):
-        exchange.send(status, "application/json", sse.payload(error.content) or error.content)
-    else:
+    if isinstance(error, EngineError) and error.content and not sse.is_stream(error.content_type):
         exchange.send(status, error.content_type, error.content)
+    elif isinstance(error, EngineError) and _understood(error, exchange.route):
+        exchange.send(status, "application/json", sse.payload(error.content) or b"")
+    else:
+        exchange.send_json(status, _body(error, exchange.route))
 
 
 def _body(error: FabricError, route: str) -> dict[str, object]:
@@ -141,8 +142,15 @@ def _body(error: FabricError, route: str) -> dict[str, object]:
     return {"type": "error", "error": describe(error)} if anthropic else {"error": describe(error)}
 
 
+def _understood(error: EngineError, route: str) -> bool:
+    """Whether this is an engine's error event in the form that the route's clients take for one."""
+    payload = sse.payload(error.content) if sse.is_stream(error.content_type) else None
+    event = loads_object(payload) if payload else {}
+    return bool(event.get("type" if route in (routes.RESPONSES, routes.MESSAGES) else "error"))
+
+
 def _event(error: FabricError, route: str, last: bytes) -> bytes:
-    if isinstance(error, EngineError) and error.content and sse.is_stream(error.content_type):
+    if isinstance(error, EngineError) and _understood(error, route):
         return error.content
     body = _body(error, route)
     if route == routes.RESPONSES:

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import logging
+import math
 import socket
 import time
 from collections.abc import Callable
@@ -17,6 +18,7 @@ from fabric.gateway import problems, sockets
 from fabric.gateway.access import Access
 from fabric.gateway.api import Api
 from fabric.gateway.exchange import Exchange
+from fabric.gateway.problems import ShuttingDown
 from fabric.gateway.settings import GatewaySettings
 from fabric.gateway.source import Opener
 
@@ -36,11 +38,16 @@ class Gateway:
         self._pipelines = load_pipelines(settings)
         self._open: set[Exchange] = set()
         self._stopping = asyncio.Event()
-        self._deadline = 0.0
+        self._deadline = math.inf
 
     def stop(self) -> None:
-        """Takes no more requests, and gives open ones the grace period. A second call ends that."""
-        self._deadline = 0 if self._stopping.is_set() else time.monotonic() + self._settings.grace
+        """Takes no more requests, and gives open ones the grace period."""
+        self._deadline = min(self._deadline, time.monotonic() + self._settings.grace)
+        self._stopping.set()
+
+    def stop_now(self) -> None:
+        """Ends open requests with an error."""
+        self._deadline = 0
         self._stopping.set()
 
     async def run(self, listener: socket.socket | None = None) -> None:
@@ -59,15 +66,14 @@ class Gateway:
         self.listening.set()
         try:
             await self._stopping.wait()
-            # The door stays open meanwhile, so that a load balancer can see /ready fail.
+            # A refused connection is one that any proxy can safely try elsewhere, and it frees the port.
+            door.close()
             self._api.draining = True
             log.info("draining", extra={"fields": {"requests": len(self._open)}})
             await self._within_grace(lambda: not self._open)
             for exchange in self._open:
-                problems.report(
-                    exchange, problems.ShuttingDown("This gateway shut down before the answer's end")
-                )
-            door.close()
+                exchange.reusable = False
+                problems.report(exchange, ShuttingDown("This gateway shut down before the answer's end"))
             for connection in http.connections:
                 connection.force_close()  # which still sends what is buffered
             await self._within_grace(lambda: not http.connections)
@@ -160,4 +166,4 @@ class _Connection(web.RequestHandler):
 
 class _Server(web.Server):
     def __call__(self) -> _Connection:
-        return _Connection(self, loop=asyncio.get_running_loop(), access_log=None)
+        return _Connection(self, loop=asyncio.get_running_loop(), access_log=None)  # type: ignore[arg-type]

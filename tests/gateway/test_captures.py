@@ -1,0 +1,41 @@
+"""Real engines' replies reach the client as they would directly, wherever the reads cut them."""
+
+import itertools
+import random
+
+import pytest
+
+from fabric import routes
+from tests import captures
+from tests.gateway.web import DETACH, ONCE, events, payloads
+
+pytestmark = pytest.mark.redis
+
+
+def cut(body, seed):
+    chance = random.Random(seed)
+    places = sorted(chance.sample(range(1, len(body)), chance.randint(1, 30)))
+    return [body[start:end] for start, end in itertools.pairwise([0, *places, len(body)])]
+
+
+@pytest.mark.parametrize("capture", [c for c in captures.every() if c.route in routes.STANDARD], ids=str)
+def test_a_recorded_reply(web, engine, capture):
+    for number, headers in enumerate([{}, {}, DETACH]):
+        pieces = cut(capture.body, f"{capture} {number}")
+        engine.reply(*pieces, status=capture.status, content_type=capture.content_type)
+        if capture.cut:
+            engine.inject("cut", after=len(pieces))
+        request = capture.request | {"model": "m"}
+        call = web.post(request, headers | ONCE, path=capture.route)
+
+        assert engine.requests()[-1].json == request
+        assert (call.status, call.headers["Content-Type"]) == (capture.status, capture.content_type)
+        if capture.name.startswith("died"):
+            *seen, last = call.events
+            said = [event for event in events(capture.body) if event.data != "[DONE]"]
+            assert payloads(seen) == payloads(said)
+            assert last.json["error"]["code"] == "stream_interrupted"
+        elif headers and capture.streamed and capture.status == 200:
+            assert payloads(call.events) == payloads(events(capture.body))
+        else:
+            assert call.body == capture.body

@@ -22,10 +22,22 @@ class Locator:
         if self._address.kind == "single":
             return None
         nodes = {*self._address.seeds, *random.sample(self._learned, min(3, len(self._learned)))}
-        answers = await asyncio.gather(*map(self._ask, nodes))
-        if votes := collections.Counter(a for a in answers if not isinstance(a, Exception)):
-            return votes.most_common(1)[0][0]
-        raise next(a for a in answers if isinstance(a, Exception))
+        asking = [asyncio.create_task(self._ask(node)) for node in nodes]
+        votes, errors = collections.Counter[Node](), []
+        try:
+            for answered in asyncio.as_completed(asking):
+                if isinstance(answer := await answered, Exception):
+                    errors.append(answer)
+                    continue
+                votes[answer] += 1
+                if 2 * votes[answer] > len(nodes):  # a node that is frozen need not be waited for
+                    break
+        finally:
+            for task in asking:
+                task.cancel()
+        if not votes:
+            raise errors[0]
+        return votes.most_common(1)[0][0]
 
     async def _ask(self, node: Node) -> Node | Exception:
         sentinel = self._address.kind == "sentinel"

@@ -52,9 +52,8 @@ class Subscription:
     async def _hang_up_when_stale(self, connection: AbstractConnection) -> None:
         primary, unanswered = self._link.primary, 0
         while unanswered * _PING_EVERY < REPLY_TIMEOUT and self._link.primary in (primary, None):
-            self._heard = False
             await asyncio.sleep(_PING_EVERY)
-            unanswered = 0 if self._heard else unanswered + 1
+            unanswered, self._heard = 0 if self._heard else unanswered + 1, False
             with contextlib.suppress(RedisError, OSError):
                 if unanswered:
                     await connection.send_command("PING")

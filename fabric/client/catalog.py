@@ -28,7 +28,8 @@ class Catalog:
         self._homes: dict[str, dict[int, float]] = {}  # by model: when each shard last knew it
         self._fleet: Fleet | None = None  # kept up only while there are several shards
         self._jobs = collections.Counter[int]()
-        self._fetched = self._last_known = -_USABLE
+        self._missed: dict[str, float] = {}  # by model: when it was first found to be gone
+        self._fetched = -_USABLE
         self._fetches = Batcher[None, None](self._fetch)
         self._background: asyncio.Future[None] | None = None
 
@@ -127,7 +128,6 @@ class Catalog:
             for name, known in models.items():
                 routes[name].update(known.routes)
                 self._homes[name][number] = known.seen
-        if routes:
-            self._last_known = now
-        if routes or now - self._last_known > _REMEMBERED:
-            self.routes = dict(routes)
+        self._missed = {name: self._missed.get(name, now) for name in self.routes.keys() - routes.keys()}
+        remembered = {name: self.routes[name] for name, at in self._missed.items() if now - at < _REMEMBERED}
+        self.routes = {**remembered, **routes}

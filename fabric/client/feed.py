@@ -103,8 +103,9 @@ class Feed:
     # The rest is for the inbox.
 
     def deliver(self, delivery: Delivery) -> None:
-        follows = delivery.offset == self._offset and (delivery.attempt == self._attempt or not self._offset)
-        if not follows or self._full():
+        # Only the first delivery has the head, so a feed that began at a cursor must read that first.
+        joins = not self._offset or (delivery.attempt == self._attempt and self.head is not None)
+        if delivery.offset != self._offset or not joins or self._full():
             return self.fall_behind()
         self.head = self.head or delivery.head
         if delivery.data:

@@ -9,6 +9,8 @@ import time
 from collections.abc import Coroutine
 from typing import Any
 
+import msgspec
+
 from fabric.bus import calling
 from fabric.bus.batcher import MAX_ITEMS, Batcher
 from fabric.bus.messages import Admission, Position, Spec, Submission
@@ -106,7 +108,7 @@ class Inbox:
 
     def release(self, feed: Feed) -> None:
         reader = self._remove(feed)
-        if reader.admission is None or feed.outcome:
+        if reader.admission is None:
             self._leave_soon(feed.job_id, reader.caller, _LEAVE_DELAY if feed.outcome else 0)
             return
 
@@ -114,7 +116,8 @@ class Inbox:
             answered = not admission.cancelled() and not admission.exception()
             self._leave_soon(admission.result()[1] if answered else feed.job_id, reader.caller, 0)
 
-        reader.admission.add_done_callback(leave)  # a job must be there before it can be left
+        # A job must be there before it can be left, and stay until its submit can no longer be repeated.
+        reader.admission.add_done_callback(leave)
 
     def _add(self, feed: Feed, reader: _Reader) -> None:
         self._readers[feed] = reader
@@ -172,8 +175,10 @@ class Inbox:
 
     async def _submit_again(self, feed: Feed, reader: _Reader, submission: Submission) -> None:
         feed.rewind()
+        left = max(1, round((reader.deadline - time.monotonic()) * 1000))
+        spec = msgspec.structs.replace(submission.spec, timeout=left)
         try:
-            await self._attach(feed, reader, submission._replace(job=feed.job_id))
+            await self._attach(feed, reader, Submission(feed.job_id, spec, submission.body))
         except FabricError as error:
             feed.end(error)
 

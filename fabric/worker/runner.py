@@ -60,6 +60,12 @@ class Runner:
         for attempt in (*self.active.values(), *self._ended.values()):
             attempt.trim(share)
 
+    def recheck(self) -> None:
+        """Redis may have lost output that readers have. Until it is back, their jobs cannot move."""
+        for attempt in self.active.values():
+            if not attempt.starting:
+                self.outbox.post(attempt)
+
     def tokens(self) -> int:
         """Output so far, over all attempts ever."""
         return self._tally.tokens + sum(a.tokens for a in self.active.values() if a.task)

@@ -97,6 +97,7 @@ class Worker:
         def on_subscribed() -> None:
             subscribed.set()
             self._heartbeat.hurry()  # for the orders that it missed
+            self.runner.recheck()
 
         async def beat() -> NoReturn:
             await subscribed.wait()

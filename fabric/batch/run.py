@@ -47,7 +47,7 @@ async def run(
     with (
         Output(path, source, retry=retry) as output,
         contextlib.closing(Progress(source.count, done=output.succeeded + output.failed)) as progress,
-        contextlib.closing(Window(caller, models, options.requires, window)) as jobs,
+        contextlib.closing(Window(caller.fleet, models, options.requires, window)) as jobs,
     ):
         batch = hashlib.sha256(source.digest.encode() + os.fsencode(output.path)).hexdigest()[:32]
 

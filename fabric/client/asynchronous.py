@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, Self
 from fabric.client import bodies
 from fabric.client.bodies import Prompt
 from fabric.client.caller import Caller
+from fabric.client.callers import Callers
 from fabric.client.mapping import AsyncMap
 from fabric.client.results import Embeddings, Result, decode
 from fabric.client.streams import AsyncByteStream, AsyncStream
@@ -25,8 +26,8 @@ LAST_LOOK_SECONDS = 1
 class AsyncJob:
     """A job by its id. Nothing but `cancel` cancels it, and any number of readers may follow it."""
 
-    def __init__(self, caller: Caller, id: str) -> None:
-        self._caller = caller
+    def __init__(self, callers: Callers, id: str) -> None:
+        self._callers = callers
         self.id = id
 
     def __repr__(self) -> str:
@@ -38,7 +39,7 @@ class AsyncJob:
             raise InvalidRequest(
                 f"after must be a chunk's cursor, not {type(after).__name__}", job_id=self.id
             )
-        follow = partial(self._caller.follow, self.id, after)
+        follow = partial(self._callers.follow, self.id, after)
         return AsyncStream(follow, reread=self.result, partial=after is not None)
 
     async def result(self, timeout: float | None = None) -> Result:
@@ -61,17 +62,17 @@ class AsyncJob:
 
     async def status(self) -> JobStatus:
         """Where it stands. `state` is queued, running, done, failed or cancelled."""
-        return await self._caller.status(self.id)
+        return await self._callers.current.status(self.id)
 
-    async def cancel(self, reason: str = "") -> JobStatus:
+    async def cancel(self, reason: str | None = None) -> JobStatus:
         """Ends it and frees its slot; readers get JobCancelled with the reason. No effect once it ended."""
-        if not (isinstance(reason, str) and bodies.encode(reason)):
+        if not (isinstance(reason, str | None) and bodies.encode(reason)):
             raise InvalidRequest(f"reason must be a string, not {type(reason).__name__}", job_id=self.id)
-        return await self._caller.cancel(self.id, reason)
+        return await self._callers.current.cancel(self.id, reason or "")
 
 
 class AsyncClient:
-    """The fabric, for one asyncio event loop. It connects on first use.
+    """The fabric, for asyncio code. It connects on first use, once for each event loop.
 
     Each call that makes a job takes the job options as keywords: priority, requires, timeout,
     queue_timeout, max_attempts, tenant, session, preemptible, hold, keep, linger, idempotency_key and
@@ -79,19 +80,27 @@ class AsyncClient:
     """
 
     def __init__(
-        self, redis: "str | Redis | Caller | None" = None, *, name: str | None = None, **defaults: Any
+        self,
+        url: "str | Redis | Caller | None" = None,
+        *,
+        redis: "str | Redis | None" = None,
+        name: str | None = None,
+        **defaults: Any,
     ) -> None:
         """
         Args:
-            redis: A URL, by default FABRIC_REDIS_URL or redis://127.0.0.1:6379. Or your own
-                `redis.asyncio` client, which is left open.
+            url: Redis's, by default FABRIC_REDIS_URL or redis://127.0.0.1:6379.
+            redis: Your own `redis.asyncio` client, which is left open. It can also stand for the URL.
             name: What Redis's CLIENT LIST calls this client.
             defaults: Job options for the calls that do not give their own.
         """
+        if url is not None and redis is not None:
+            raise InvalidRequest("Give a client `url` or `redis`, not both")
+        where = url if redis is None else redis
         bodies.job_options(defaults)
         self._defaults = defaults
-        self._borrowed = isinstance(redis, Caller)
-        self._caller = redis if isinstance(redis, Caller) else Caller(redis, name=name)
+        self._borrowed = isinstance(where, Caller)
+        self._callers = Callers(lambda: where if isinstance(where, Caller) else Caller(where, name=name))
 
     async def __aenter__(self) -> Self:
         return self
@@ -102,12 +111,14 @@ class AsyncClient:
     async def aclose(self) -> None:
         """Cancels its attached jobs and disconnects. Submitted jobs go on."""
         if not self._borrowed:
-            await self._caller.aclose()
+            await self._callers.aclose()
+
+    close = aclose
 
     async def generate(
         self,
         /,
-        prompt: Prompt,
+        prompt: Prompt | None = None,
         *,
         model: str | None = None,
         system: str | None = None,
@@ -117,7 +128,7 @@ class AsyncClient:
         """The whole answer to a prompt. Interrupting the call cancels its job.
 
         Args:
-            prompt: A string, or a list of chat messages.
+            prompt: A string, or a list of chat messages, which may also be given as `messages=`.
             model: May be left out when the fabric serves exactly one.
             system: A system message, put first.
             json: True for an answer in JSON, or the JSON schema that it must fit.
@@ -126,12 +137,12 @@ class AsyncClient:
         """
         options, fields = bodies.split(keywords, self._defaults)
         request = bodies.chat(prompt, model, fields, streamed=False, system=system, json=json)
-        return await AsyncStream(partial(self._caller.call, request, options)).result()
+        return await AsyncStream(partial(self._callers.call, request, options)).result()
 
     def stream(
         self,
         /,
-        prompt: Prompt,
+        prompt: Prompt | None = None,
         *,
         model: str | None = None,
         system: str | None = None,
@@ -141,12 +152,12 @@ class AsyncClient:
         """The answer as it is written. Leaving early cancels the job. Arguments are as for `generate`."""
         options, fields = bodies.split(keywords, self._defaults)
         request = bodies.chat(prompt, model, fields, streamed=True, system=system, json=json)
-        return AsyncStream(partial(self._caller.call, request, options))
+        return AsyncStream(partial(self._callers.call, request, options))
 
     async def submit(
         self,
         /,
-        prompt: Prompt,
+        prompt: Prompt | None = None,
         *,
         model: str | None = None,
         system: str | None = None,
@@ -156,11 +167,11 @@ class AsyncClient:
         """Queues a job that runs with no reader and outlives this process. Arguments: see `generate`."""
         options, fields = bodies.split(keywords, self._defaults)
         request = bodies.chat(prompt, model, fields, streamed=True, system=system, json=json)
-        return self.job(await self._caller.submit(request, options))
+        return self.job(await self._callers.current.submit(request, options))
 
     def job(self, id: str) -> AsyncJob:
         """The job with this id, whoever submitted it. Using one that does not exist raises JobNotFound."""
-        return AsyncJob(self._caller, str(id))
+        return AsyncJob(self._callers, str(id))
 
     async def embed(
         self, /, texts: str | Iterable[str], *, model: str | None = None, **keywords: Any
@@ -168,7 +179,7 @@ class AsyncClient:
         """A vector for each text, from one job. Keywords are as for `generate`."""
         options, fields = bodies.split(keywords, self._defaults)
         request = bodies.embeddings(texts, model, fields)
-        return Embeddings.of(await AsyncStream(partial(self._caller.call, request, options)).result())
+        return Embeddings.of(await AsyncStream(partial(self._callers.call, request, options)).result())
 
     def map(
         self,
@@ -193,7 +204,7 @@ class AsyncClient:
         """
         options, fields = bodies.split(keywords, self._defaults)
         template = partial(bodies.chat, model=model, fields=fields, streamed=False, system=system, json=json)
-        return AsyncMap(self._caller, prompts, template, options, window=window, progress=progress)
+        return AsyncMap(self._callers, prompts, template, options, window=window, progress=progress)
 
     async def request(
         self,
@@ -216,7 +227,7 @@ class AsyncClient:
         """
         options, fields = bodies.split(keywords, self._defaults)
         request = bodies.service(route, body, model, fields, streamed=False, content_type=content_type)
-        async with AsyncByteStream(partial(self._caller.call, request, options)) as reply:
+        async with AsyncByteStream(partial(self._callers.call, request, options)) as reply:
             return decode(b"".join([data async for data in reply]), reply.content_type or "")
 
     def request_stream(
@@ -232,7 +243,7 @@ class AsyncClient:
         """As `request`, but gives the reply's bytes as they come. Leaving early cancels the job."""
         options, fields = bodies.split(keywords, self._defaults)
         request = bodies.service(route, body, model, fields, streamed=True, content_type=content_type)
-        return AsyncByteStream(partial(self._caller.call, request, options))
+        return AsyncByteStream(partial(self._callers.call, request, options))
 
     async def available(self, model: str | None = None, *, requires: Iterable[str] = ()) -> bool:
         """Whether a live, healthy worker has the model (or any) and the capabilities.
@@ -248,4 +259,4 @@ class AsyncClient:
 
     async def workers(self) -> list[WorkerStatus]:
         """The workers with a live heartbeat."""
-        return list((await self._caller.fleet()).workers)
+        return list((await self._callers.current.fleet()).workers)

@@ -126,7 +126,7 @@ class Job:
         """Where it stands. `state` is queued, running, done, failed or cancelled."""
         return self._client.portal.call(self._job.status)
 
-    def cancel(self, reason: str = "") -> JobStatus:
+    def cancel(self, reason: str | None = None) -> JobStatus:
         """Ends it and frees its slot; readers get JobCancelled with the reason. No effect once it ended."""
         return self._client.portal.call(self._job.cancel, reason)
 
@@ -160,16 +160,21 @@ class Client:
     """
 
     def __init__(
-        self, redis: "str | Redis | None" = None, *, name: str | None = None, **defaults: Any
+        self,
+        url: "str | Redis | None" = None,
+        *,
+        redis: "str | Redis | None" = None,
+        name: str | None = None,
+        **defaults: Any,
     ) -> None:
         """
         Args:
-            redis: A URL, by default FABRIC_REDIS_URL or redis://127.0.0.1:6379. Or your own
-                `redis.asyncio` client, which is left open.
+            url: Redis's, by default FABRIC_REDIS_URL or redis://127.0.0.1:6379.
+            redis: Your own `redis.asyncio` client, which is left open. It can also stand for the URL.
             name: What Redis's CLIENT LIST calls this client.
             defaults: Job options for the calls that do not give their own.
         """
-        self._make = functools.partial(AsyncClient, redis, name=name, **defaults)
+        self._make = functools.partial(AsyncClient, url, redis=redis, name=name, **defaults)
         self._make()  # a bad argument is reported here, though nothing starts before the first call
         self._portal: Portal | None = None
         self._closed = False

@@ -22,11 +22,15 @@ def split(keywords: Mapping[str, Any], defaults: Mapping[str, Any]) -> tuple[Job
     extra = fields.pop("extra_body", None) or {}
     if not isinstance(extra, Mapping):
         raise InvalidRequest(f"extra_body must be a dict, not {type(extra).__name__}")
-    options = {name: value for name, value in keywords.items() if name in _OPTIONS}
+    options = {name: value for name, value in keywords.items() if name in _OPTIONS and value is not None}
     return job_options({**defaults, **options}), {**fields, **extra}
 
 
 def job_options(values: Mapping[str, Any]) -> JobOptions:
+    """None leaves an option at its default, and a lone capability needs no list around it."""
+    values = {name: value for name, value in values.items() if value is not None}
+    if isinstance(values.get("requires"), str):
+        values["requires"] = [values["requires"]]
     try:
         options = JobOptions.parse(values)
         msgspec.json.encode(options)
@@ -82,7 +86,9 @@ def chat(
 ) -> Request:
     if bool(fields.get("stream", streamed)) != streamed:
         raise InvalidRequest("Leave out `stream`: generate() gives the whole answer and stream() its chunks")
-    body = {"messages": messages(prompt, system), **_response_format(json), **fields}
+    if prompt is not None and "messages" in fields:
+        raise InvalidRequest("Give a prompt or `messages`, not both")
+    body = {**_response_format(json), **fields, "messages": messages(fields.get("messages", prompt), system)}
     if streamed:
         wishes = fields.get("stream_options") or {}
         if not isinstance(wishes, Mapping):

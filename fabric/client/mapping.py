@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from fabric import routes
 from fabric.client.bodies import Prompt
-from fabric.client.caller import Caller
+from fabric.client.callers import Callers
 from fabric.client.progress import Progress, watched
 from fabric.client.results import Result
 from fabric.client.streams import AsyncStream
@@ -34,7 +34,7 @@ class AsyncMap:
 
     def __init__(
         self,
-        caller: Caller,
+        callers: Callers,
         prompts: Iterable[Prompt] | AsyncIterable[Prompt],
         template: partial[Request],
         options: JobOptions,
@@ -44,7 +44,7 @@ class AsyncMap:
     ) -> None:
         if isinstance(prompts, str | bytes | Mapping) or not isinstance(prompts, Iterable | AsyncIterable):
             raise InvalidRequest(f"map() needs an iterable of prompts, not a {type(prompts).__name__}")
-        self._caller = caller
+        self._callers = callers
         self._prompts = prompts
         self._template = template
         self._model = template("").model  # what is wrong for every prompt is raised here, once
@@ -52,7 +52,7 @@ class AsyncMap:
         patience = options.queue_timeout or options.timeout or TIMEOUT_SECONDS
         self._options = replace(options, queue_timeout=patience)
         self._models: list[str] = []
-        self._window = Window(caller, self._models, options.requires, window)
+        self._window = Window(lambda: callers.current.fleet(), self._models, options.requires, window)
         self._results: deque[asyncio.Task[Mapped]] = deque()
         self._count = 0
         self._show = watched() if progress is None else progress
@@ -83,7 +83,7 @@ class AsyncMap:
     async def _put(self, prompt: Prompt) -> list[Mapped]:
         """Starts a prompt and waits for room for the next. Returns the results that are due."""
         if not self._models:
-            self._models.append(await self._caller.resolve(self._model, routes.CHAT))
+            self._models.append(await self._callers.current.resolve(self._model, routes.CHAT))
             if self._show:
                 self._progress = Progress(len(self._prompts) if isinstance(self._prompts, Sized) else None)
         self._results.append(self._window.start(self._run(prompt, self._count)))
@@ -111,7 +111,7 @@ class AsyncMap:
         try:
             if key := options.idempotency_key:
                 options = replace(options, idempotency_key=f"{key}:{number}")
-            send = partial(self._caller.call, self._template(prompt, model=self._models[0]), options)
+            send = partial(self._callers.call, self._template(prompt, model=self._models[0]), options)
             result = await AsyncStream(partial(patiently, send)).result()
         except FabricError as error:
             result = error

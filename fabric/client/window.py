@@ -6,8 +6,8 @@ import time
 from collections.abc import Awaitable, Callable, Collection, Coroutine
 from typing import Any, TypeVar
 
-from fabric.client.caller import Caller
 from fabric.errors import BusUnavailable, InvalidRequest, QueueFull
+from fabric.fleet import Fleet
 
 T = TypeVar("T")
 
@@ -21,13 +21,17 @@ class Window:
     """A bounded set of jobs in flight. Whichever ends makes room, so a slow one holds only its place."""
 
     def __init__(
-        self, caller: Caller, models: Collection[str], requires: Collection[str], size: int | None
+        self,
+        fleet: Callable[[], Awaitable[Fleet]],
+        models: Collection[str],
+        requires: Collection[str],
+        size: int | None,
     ) -> None:
         """With no size, it follows the slots of the workers that can run these models."""
         if size is not None and (type(size) is not int or size < 1):
             raise InvalidRequest(f"window must be a whole number, 1 or more, not {size!r:.60}")
         self.size = size or SMALLEST
-        self._caller = caller
+        self._fleet = fleet
         self._models = models
         self._requires = requires
         self._resize_at = float("inf") if size else 0.0
@@ -81,7 +85,7 @@ class Window:
         if time.monotonic() < self._resize_at:
             return
         with contextlib.suppress(BusUnavailable):  # the jobs themselves report an outage that lasts
-            workers = (await self._caller.fleet()).workers
+            workers = (await self._fleet()).workers
             slots = sum(w.capacity for w in workers if any(w.serves(m, self._requires) for m in self._models))
             self.size = max(JOBS_PER_SLOT * slots, SMALLEST)
         self._resize_at = time.monotonic() + RESIZE_SECONDS

@@ -31,7 +31,9 @@ class Context(contextlib.AsyncExitStack):
         self.params = dict(keywords)
         """Generation parameters, for model steps."""
         self.options = {
-            name: self.params.pop(name) for name in JobOptions.__struct_fields__ if name in keywords
+            name: value
+            for name in JobOptions.__struct_fields__
+            if (value := self.params.pop(name, None)) is not None
         }
         """For every job of the run."""
         self.options.pop("timeout", None)

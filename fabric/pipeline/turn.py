@@ -49,7 +49,7 @@ class Turn:
             if (task := asyncio.current_task()) and task.cancelling():
                 raise
             raise self._failure(error) from error  # it awaited something that was cancelled
-        except Exception as error:
+        except (Exception, SystemExit) as error:  # an exit would stop the loop, which others share
             late = self._clock.expired() and JobTimeout(f"it timed out after {self._node.timeout:g} s")
             raise self._failure(late or error) from late or error
 

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import itertools
+import sys
 import threading
 
 import pytest
@@ -171,6 +172,12 @@ def test_a_failure_names_its_step_and_cancels_the_others(step, hooks, cause, mes
     assert (caught.value.step, type(caught.value.__cause__)) == ("bad", cause)
     assert stuck.cancelled.is_set()
     assert not reached
+
+
+def test_a_step_that_exits_fails_its_run_and_no_other():
+    with pytest.raises(StepFailed, match="SystemExit"):
+        Pipeline().add("a", lambda _: sys.exit(3)).run({})
+    assert Pipeline().add("a", dict).run({"x": 1}) == {"a": {"x": 1}}
 
 
 def test_a_stream_gives_what_came_before_the_failure():

@@ -28,6 +28,7 @@ def nowhere():
         ("half \ud83d", {}, "Unicode"),
         ("hi", {"temperature": float("nan")}, "JSON"),
         ("hi", {"stop": object()}, "JSON"),
+        ("hi", {"messages": [{"role": "user", "content": "ho"}]}, "not both"),
         ("hi", {"model": 7}, "model"),
         ("hi", {"model": ""}, "model"),
         ("hi", {"system": ["x"]}, "system"),
@@ -38,7 +39,7 @@ def nowhere():
         ("hi", {"timeout": "5"}, "timeout"),
         ("hi", {"priority": 1.5}, "priority"),
         ("hi", {"max_attempts": 0}, "max_attempts"),
-        ("hi", {"requires": "gpu"}, "requires"),
+        ("hi", {"requires": [1]}, "requires"),
         ("hi", {"tenant": "\ud83d"}, "Unicode"),
     ],
 )
@@ -58,12 +59,13 @@ def test_a_mistake_is_named(nowhere, method, prompt, keywords, named):
         lambda client: client.request("/x\r\nHost: y", {}),
         lambda client: client.request("/x", b"", top_n=1),
         lambda client: client.request("/x", b"", content_type="a\r\nb: c"),
-        lambda client: client.available("m", requires="gpu"),
+        lambda client: client.available("m", requires=7),
         lambda client: client.job("x").result(timeout=-1),
         lambda client: client.job("x").stream(after=3),
-        lambda client: client.job("x").cancel(reason=None),
+        lambda client: client.job("x").cancel(reason=7),
         lambda _: fabric.Client("http://127.0.0.1"),
         lambda _: fabric.Client(prority=1),
+        lambda _: fabric.Client("redis://a", redis="redis://b"),
     ],
 )
 def test_other_mistakes(nowhere, mistake):

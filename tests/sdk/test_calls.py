@@ -191,6 +191,15 @@ def test_the_only_model_need_not_be_named_and_waits_for_its_workers(rig):
         assert waiting.result().text
 
 
+def test_arguments_may_be_spelled_as_other_clients_have_them(pool, engine):
+    messages = [{"role": "user", "content": "hi"}]
+    with fabric.Client(url=pool.url, tenant="acme") as client:
+        job = client.submit(messages=messages, model="m", requires="gpu", tenant=None, priority=None)
+        assert read(job.result().text).answers("hi")
+        assert (job.status().requires, job.status().tenant, job.status().priority) == (("gpu",), "acme", 0)
+        assert client.available("m", requires="gpu") and not client.available("m", requires="tpu")
+
+
 async def test_a_client_on_a_shared_caller_has_its_own_defaults(pool, engine):
     async with Caller(pool.url) as caller:
         async with fabric.AsyncClient(caller, tenant="acme", priority=3) as client:
@@ -203,7 +212,7 @@ async def test_a_client_on_a_shared_caller_has_its_own_defaults(pool, engine):
 async def test_your_own_connection_is_left_open(pool, engine):
     async with redis.asyncio.from_url(pool.url) as mine:
         before = await mine.client_id()
-        async with fabric.AsyncClient(mine, name="my-app") as client:
+        async with fabric.AsyncClient(redis=mine, name="my-app") as client:
             assert (await client.generate("hi", model="m")).text
             assert any("my-app" in entry["name"] for entry in await mine.client_list())
         assert await mine.client_id() == before

@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import fabric
+from fabric.client.caller import Caller
 from fabric.client.mapping import BACKLOG_WINDOWS
 from fabric.testing import read
 from tests.support import eventually, until
@@ -54,20 +55,29 @@ def test_an_endless_source_is_drawn_only_so_far_past_a_slow_prompt(client, engin
     assert next(numbers) == 2 * BACKLOG_WINDOWS
 
 
-def test_leaving_early_cancels_what_is_in_flight(client, engine):
-    engine.inject("hold", when="stuck", times=None)
-    for _ in client.map(itertools.chain(["quick"], itertools.repeat("stuck")), model="m"):
-        until(lambda: engine.stats().held == 4)
-        break
-    until(lambda: engine.stats().aborted >= 4)
+async def one_ends_and_three_stay(pool):
+    """Four prompts. The first has its result only once the other three are running."""
+    pool.sim.inject("hold", times=None)
+    yield "first"
+    await eventually(lambda: pool.sim.stats().held)
+    async with Caller(pool.url) as caller:
+        (first,) = await caller.jobs(state="running")
+        for _ in range(3):
+            yield "stuck"
+        await eventually(lambda: pool.sim.stats().held == 4)
+        await caller.cancel(first.id)
 
 
-async def test_leaving_an_async_map_cancels_too(aclient, engine):
-    engine.inject("hold", when="stuck", times=None)
-    async for _ in aclient.map(itertools.chain(["quick"], itertools.repeat("stuck")), model="m"):
-        await eventually(lambda: engine.stats().held == 4)
+def test_leaving_early_cancels_what_is_in_flight(client, pool, engine):
+    for _ in client.map(client.portal.iterate(one_ends_and_three_stay(pool)), model="m"):
         break
-    await eventually(lambda: engine.stats().aborted >= 4)
+    until(lambda: engine.stats().aborted == 4)
+
+
+async def test_leaving_an_async_map_cancels_too(aclient, pool, engine):
+    async for _ in aclient.map(one_ends_and_three_stay(pool), model="m"):
+        break
+    await eventually(lambda: engine.stats().aborted == 4)
 
 
 def test_the_window_grows_with_the_fleet(rig):

@@ -41,6 +41,21 @@ def test_the_functions_work_in_racing_threads_and_in_a_running_loop(python):
     assert (script.wait(), script.log) == (0, "1\n")
 
 
+def test_an_async_client_and_its_jobs_outlive_an_event_loop(python):
+    script = python("""
+        import asyncio, gc, warnings
+        warnings.simplefilter("ignore", ResourceWarning)  # a loop that has ended cannot close its sockets
+
+        client = fabric.AsyncClient()
+        job = asyncio.run(client.submit("hi", model="m"))
+        for _ in range(3):
+            assert asyncio.run(client.generate("hi", model="m")).text and asyncio.run(job.result()).text
+        asyncio.run(client.close())
+        gc.collect()
+    """)
+    assert (script.wait(), script.log) == (0, "")
+
+
 def test_a_forked_child_has_its_own_client_and_leaves_its_parents_alone(python, engine):
     engine.inject("hold", after=2, when="parent")
     script = python("""

@@ -15,7 +15,7 @@ def test_all_is_what_the_package_exposes():
     assert all(getattr(fabric, name).__doc__ for name in fabric.__all__)
 
 
-@pytest.mark.parametrize("name", sorted(public(fabric.AsyncClient) - {"aclose"}))
+@pytest.mark.parametrize("name", sorted(public(fabric.AsyncClient) - {"aclose", "close"}))
 def test_each_call_is_the_same_on_both_clients_and_the_module(name):
     model = getattr(fabric.AsyncClient(), name)
     for twin in getattr(fabric.Client(), name), getattr(fabric, name):

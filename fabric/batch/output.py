@@ -15,7 +15,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, BinaryIO, Self
 
-from fabric.batch.source import Line, Source
+from fabric.batch.source import HAS_NUL, Line, Source
 from fabric.client.results import Reply, decode
 from fabric.errors import EngineError, FabricError, InvalidRequest
 
@@ -97,13 +97,14 @@ class Output:
             if not (text := raw.removeprefix(BOM_UTF8).strip()):
                 continue
             try:
-                record = json.loads(text)
+                record = json.loads(text.decode())
                 id, failed = str(record["id"]), record["error"] is not None
             except (ValueError, LookupError, TypeError, RecursionError):
                 if not raw.endswith(b"\n") and (ours or opening.startswith(text[: len(opening)])):
                     return
+                fault = HAS_NUL if b"\0" in raw else "is not batch output in UTF-8. Repair it"
                 raise InvalidRequest(
-                    f"{self.path}: line {place} is not batch output. Repair it, or choose another --output"
+                    f"{self.path}: line {place} {fault}, or choose another --output"
                 ) from None
             number = id.removeprefix(self._prefix)
             if number == id or not (number.isdecimal() and int(number) < len(self._written)):

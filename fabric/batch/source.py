@@ -15,6 +15,7 @@ from fabric.errors import InvalidRequest
 from fabric.jobs import Request
 
 MAX_LINE = 32 * 2**20
+HAS_NUL = "has NUL bytes, as UTF-16 and binary files do. Save it as UTF-8 text"
 
 
 class Line(Struct, frozen=True, array_like=True):
@@ -121,6 +122,8 @@ def _texts(path: Path) -> Iterator[tuple[int, str]]:
     # Bytes that are not UTF-8 are carried along, so that the line which holds them can be named.
     with path.open(encoding="utf-8-sig", errors="surrogateescape") as file:
         for place, text in enumerate(iter(lambda: file.readline(MAX_LINE + 1), ""), start=1):
+            if "\0" in text:  # no use in naming every line of such a file
+                raise InvalidRequest(f"{path}: line {place} {HAS_NUL}")
             if len(text) > MAX_LINE:
                 raise InvalidRequest(f"{path}: line {place} is over the limit of {MAX_LINE // 2**20} MiB")
             if text := text.lstrip("\ufeff").strip():  # files that were joined have a BOM each

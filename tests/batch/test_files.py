@@ -96,6 +96,18 @@ def test_an_empty_file_and_an_endless_line_are_refused(load, size, cause):
         load("x" * size)
 
 
+@pytest.mark.parametrize("encoding", ["utf-16", "utf-16-le", "utf-16-be"])
+def test_utf_16_is_named_once_in_either_file(load, out, encoding):
+    with pytest.raises(InvalidRequest, match="UTF-16"):
+        load(CLEAN.encode(encoding))
+    assert not load.complaints
+    finish(out, load())
+    out.write_bytes(before := out.read_text().encode(encoding))
+    with pytest.raises(InvalidRequest, match="UTF-16"):
+        finish(out, load())
+    assert out.read_bytes() == before
+
+
 def finish(path, source):
     """Writes whatever is missing, and tells how many lines that was."""
     with Output(path, source, retry=False) as output:

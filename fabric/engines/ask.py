@@ -3,9 +3,10 @@
 from typing import Any, Self
 
 import msgspec
-from msgspec import Raw, Struct
+from msgspec import Struct
 
 from fabric import routes
+from fabric.engines import answer
 
 LIMITS = ("max_completion_tokens", "max_tokens", "n_predict")
 MINIMUMS = ("min_tokens", "min_completion_tokens")
@@ -14,7 +15,7 @@ MINIMUMS = ("min_tokens", "min_completion_tokens")
 class _Fields(Struct, gc=False):
     """Any value is accepted, since it is for the engine to refuse a bad one."""
 
-    prompt: Raw = Raw(b"null")
+    prompt: Any = None
     n: Any = None
     best_of: Any = None
     use_beam_search: Any = None
@@ -78,9 +79,9 @@ class Ask(Struct, gc=False):
         chat = route == routes.CHAT
         try:
             fields = _decode(body)
-            prompts, textual = (1, True) if chat else _prompts(msgspec.json.decode(fields.prompt))
         except (ValueError, RecursionError):
-            return cls(chat)
+            fields = msgspec.convert(answer.loads_object(body), _Fields)
+        prompts, textual = (1, True) if chat else _prompts(fields.prompt)
         choices = prompts * (positive(fields.n) or 1)
         searches = fields.use_beam_search or (positive(fields.best_of) or 1) > 1
         opens_own_turn = fields.add_generation_prompt is False and not fields.continue_final_message

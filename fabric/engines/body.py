@@ -1,7 +1,7 @@
 """Edits to a request's body that leave the rest of it as it came."""
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Container, Mapping
 from email.message import Message
 from typing import Any
 
@@ -9,6 +9,7 @@ import msgspec
 from msgspec import Raw, Struct
 
 from fabric import routes
+from fabric.engines import answer
 from fabric.fleet import find_model
 from fabric.jobs import Request
 
@@ -23,15 +24,16 @@ _decode_named = msgspec.json.Decoder(_Named).decode
 _decode_fields = msgspec.json.Decoder(dict[str, Raw]).decode
 
 
-def edit(body: bytes, changes: Mapping[str, object], drop: Iterable[str] = ()) -> bytes:
+def edit(body: bytes, changes: Mapping[str, object], drop: Container[str] = ()) -> bytes:
     """Sets and drops top-level fields. What is not a JSON object is left for the engine to refuse."""
+    encode: Callable[[object], bytes]
     try:
-        fields: dict[str, object] = {**_decode_fields(body), **changes}
-    except (ValueError, RecursionError):
-        return body
-    for name in drop:
-        fields.pop(name, None)
-    return msgspec.json.encode(fields)
+        fields, encode = _decode_fields(body), msgspec.json.encode
+    except (ValueError, RecursionError):  # half a character, say, which Python's engines accept
+        fields, encode = answer.loads_object(body), answer.dumps
+        if not fields:
+            return body
+    return encode({name: value for name, value in {**fields, **changes}.items() if name not in drop})
 
 
 def with_model(request: Request, model: str) -> bytes:
@@ -51,7 +53,7 @@ def with_model(request: Request, model: str) -> bytes:
     try:
         named = _decode_named(request.body).model
     except (ValueError, RecursionError):
-        return request.body
+        named = answer.loads_object(request.body).get("model")
     return edit(request.body, {"model": model}) if misnames(named) else request.body
 
 

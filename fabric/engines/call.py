@@ -30,6 +30,10 @@ class Call(Struct, kw_only=True):
     hold: bool = False
     leg: Leg | None = None
 
+    @property
+    def prefills(self) -> bool:
+        return self.leg is not None and self.leg.role == "prefill"
+
 
 class Sink(Protocol):
     """Where an attempt's output goes. It is called from the socket's callback, so it must not block."""

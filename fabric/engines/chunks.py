@@ -7,7 +7,7 @@ import msgspec
 from fabric.engines import answer, faults, sse
 from fabric.engines.progress import Progress
 from fabric.engines.readers import EventReader, Outlet
-from fabric.engines.seam import Seam
+from fabric.engines.seam import Seam, diverged
 from fabric.jobs import Ending
 
 _NO_FINISH = Ending("failed", "The engine's stream ended with no finish reason")
@@ -34,6 +34,8 @@ class ChunkReader(EventReader):
             chunk = answer.parse(payload)
         except msgspec.ValidationError:
             faults.check_event(event, payload)
+            if self._seam:  # there is no telling whether the reader has had it
+                raise diverged() from None
             self._progress.add_unreadable()
             return self._emit(event, 0)
         except ValueError:

@@ -61,7 +61,7 @@ class Discovery:
             return False
 
     async def document(self, *paths: str) -> dict[str, Any]:
-        """The JSON object at the first of these paths to have one. Raises EngineError if there is no reply."""
+        """The JSON object at the first of these paths to have one. Raises EngineError on no reply."""
         for path in paths:
             page = await self._get(path)
             if page.status == 200 and (document := answer.loads_object(bytes(page.body))):

@@ -1,7 +1,6 @@
 """One LLM server, or any HTTP service, as a worker sees it."""
 
 from collections.abc import Mapping
-from contextlib import suppress
 
 from msgspec.structs import replace
 
@@ -79,15 +78,13 @@ class Engine:
         """Settles what `continuation` gives as unknown, if the engine answers. It loads the model."""
         for route in _CHUNKED:
             if self._continues(engine_model, route) == "unknown":
-                with suppress(Inconclusive):
-                    await self._prober.style(engine_model, route)
+                await self._prober.try_to_settle(engine_model, route)
 
     async def run(self, call: Call, sink: Sink) -> Ending:
         """One attempt. Cancelling it closes the connection, which stops the engine."""
         request = call.request
         body = with_model(request, call.engine_model)
-        prefills = call.leg is not None and call.leg.role == "prefill"
-        outlet = Outlet(sink, streamed=request.streamed and not prefills)
+        outlet = Outlet(sink, streamed=request.streamed and not call.prefills)
         try:
             if call.delivered and request.streamed:
                 return await self._resume(call, body, outlet)
@@ -139,7 +136,7 @@ class Engine:
         past = Resumption(Ask.read(route, body), body, call.delivered, self._discovery.provider)
         progress = past.progress
         if past.finished:
-            if call.leg and call.leg.role == "prefill":
+            if call.prefills:
                 outlet.close()
                 return Ending("done")
             return chunks.close(outlet, progress)
@@ -175,7 +172,7 @@ class Engine:
         def choose(head: Head) -> Reader:
             outlet.begin(head)
             events = sse.is_stream(head.content_type)
-            if call.leg and call.leg.role == "prefill":
+            if call.prefills:
                 return PrefillReader(outlet)
             if events and route in _CHUNKED:
                 so_far = progress or Progress(Ask.read(route, body))
@@ -198,7 +195,8 @@ class Engine:
             return Ending("rejected", str(error), Refusal(400, "text/plain", b""))
         if seam and continues:  # a replay's own output includes what was delivered
             limits = replace(limits, max_output=limits.max_output - len(call.delivered))
-        return await Reply(choose, limits, streamed=request.streamed).of(message, self._pool)
+        # A prefill leg ends with its first token, whether or not the job is streamed.
+        return await Reply(choose, limits, timed=request.streamed or call.prefills).of(message, self._pool)
 
 
 def _is_refused(ending: Ending) -> bool:

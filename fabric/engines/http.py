@@ -124,7 +124,8 @@ class _Connection(asyncio.Protocol):
         if self.transport.is_closing():
             return "cut"
         self._receiver, self._expecting, self.answered = receiver, True, False
-        self._ended = ended = self._loop.create_future()
+        ended: asyncio.Future[End] = self._loop.create_future()
+        self._ended = ended
         self.transport.write(request)
         self._watch()
         try:

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from typing import Annotated, Any, Literal, TypeVar, get_origin
 
 import msgspec
-from msgspec import Meta, Raw, Struct
+from msgspec import Meta, Struct
 
 from fabric import routes
 from fabric.engines import answer
@@ -92,7 +92,7 @@ def shape(provider: str, leg: Leg, route: str, body: bytes) -> tuple[bytes, dict
         if leg.role == "prefill":
             body = _vllm_prefill(route, body)
         elif leg.handoff:
-            body = edit(body, {"kv_transfer_params": Raw(leg.handoff)})
+            body = edit(body, {"kv_transfer_params": answer.loads(leg.handoff)})
         return body, {"X-Request-Id": request_id}
     if provider == "sglang":
         bootstrap = {

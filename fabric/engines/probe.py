@@ -47,12 +47,23 @@ class Prober:
         self._run = run
         self._styles: dict[tuple[str, str], tuple[Style | None, float]] = {}
         self._trims: dict[str, bool | None] = {}
+        self._left_alone_until: dict[tuple[str, str], float] = {}
         self._locks: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
 
     def known(self, model: str, route: str) -> Continuation:
         if found := self._styles.get((model, route)):
             return "yes" if found[0] else "no"
         return "unknown"
+
+    async def try_to_settle(self, model: str, route: str) -> None:
+        """A probe that no answer depends on. A model that fails it, as an embedder may, gets a rest."""
+        if monotonic() < self._left_alone_until.get((model, route), 0):
+            return
+        try:
+            await self.style(model, route)
+        except Inconclusive as probed:
+            if probed.ending.kind == "failed":
+                self._left_alone_until[model, route] = monotonic() + _FRESH_FOR
 
     async def style(self, model: str, route: str) -> Style | None:
         """None if the model does not continue. Raises Inconclusive."""

@@ -121,7 +121,7 @@ class EventReader(Reader):
         return False
 
     def finish(self, fault: Ending | None) -> Ending:
-        # Some servers leave out the blank line after their last event.
-        if not fault and (last := bytes(self._splitter.rest).rstrip()):
+        # Some servers leave out the blank line after their last event. Half an event is dropped.
+        if not fault and (last := bytes(self._splitter.rest).rstrip()).endswith((b"}", sse.DONE)):
             self.take(last + b"\n\n")
         return self.conclude(fault)

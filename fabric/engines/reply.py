@@ -13,7 +13,7 @@ from fabric.jobs import Ending, Head
 
 
 class Limits(Struct, frozen=True):
-    """The timeouts are for streamed calls: in any other, silence is all there is until the end."""
+    """The timeouts are only for a `timed` reply: an unstreamed answer is silent until its end."""
 
     first_token_timeout: float
     token_timeout: float
@@ -23,8 +23,8 @@ class Limits(Struct, frozen=True):
 class Reply:
     """Hands a reply's body to the reader that `choose` gives for its head, within the limits."""
 
-    def __init__(self, choose: Callable[[Head], Reader], limits: Limits, *, streamed: bool) -> None:
-        self._choose, self._limits, self._streamed = choose, limits, streamed
+    def __init__(self, choose: Callable[[Head], Reader], limits: Limits, *, timed: bool) -> None:
+        self._choose, self._limits, self._timed = choose, limits, timed
         self._reader: Reader | None = None
         self._room = limits.max_output
         self._sent = monotonic()
@@ -56,7 +56,7 @@ class Reply:
         return self._reader.feed(data)
 
     def patience(self) -> float | None:
-        if not self._streamed:
+        if not self._timed:
             return None
         limits, now = self._limits, monotonic()
         if self._reader and self._reader.heard:

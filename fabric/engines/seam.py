@@ -56,7 +56,7 @@ class Repeat:
         self._at += same
         if same < len(piece):
             if self.due:
-                raise _diverged()
+                raise diverged()
             self._at = len(self._text)
         return piece[same:]
 
@@ -101,7 +101,7 @@ class Seam:
 
         finishes, behind = bool(choice.get("finish_reason")), any(text.due for text in repeats.values())
         if (behind and (new or finishes)) or (new and index in self._ended):
-            raise _diverged()
+            raise diverged()
         self._finishing |= finishes
         if index in self._ended:
             return False
@@ -184,5 +184,5 @@ def _drop_known_calls(delta: Json, repeats: dict[Track, Repeat]) -> None:
         del delta["tool_calls"]
 
 
-def _diverged() -> Stop:
+def diverged() -> Stop:
     return Stop(Ending("interrupted", "The answer broke off, and came out differently when generated again"))

@@ -63,7 +63,7 @@ class TypedReader(EventReader):
             if faults.error_status(subject):
                 raise faults.failure("The engine gave up on the answer")
             if isinstance(subject, dict) and isinstance(usage := subject.get("usage"), dict):
-                self._usage |= usage
+                self._usage |= {name: count for name, count in usage.items() if count}
         self._ended |= kind in _ENDS
 
 

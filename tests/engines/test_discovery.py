@@ -1,0 +1,165 @@
+"""An engine's kind, models, slots and health, from what it serves."""
+
+import pytest
+
+from fabric.engines import discovery
+from fabric.engines.discovery import Description
+from fabric.errors import EngineError
+from fabric.testing import SimulatedEngine
+from tests import captures
+from tests.engines.wire import CLOSE, HANG, document, reply
+
+
+def recorded(capture):
+    return reply(capture.body, content_type=capture.content_type, status=capture.status)
+
+
+def serve_recordings(wire, engine):
+    pages = [c for c in captures.every("GET") if c.engine == engine and c.name != "health_loading"]
+    wire.pages = {page.route: recorded(page) for page in pages}
+
+
+def models(owner):
+    return document({"object": "list", "data": [{"id": "m", "owned_by": owner}]})
+
+
+async def test_llama_server_as_recorded(wire, connect):
+    serve_recordings(wire, "llama-server")
+    engine = await connect()
+    assert await engine.describe() == Description("llama.cpp", ("smol",), 2, 8, None)
+    assert await engine.check()
+
+    wire.pages = dict.fromkeys(wire.pages, recorded(captures.load("llama-server/health_loading")))
+    assert not await engine.check()
+    with pytest.raises(EngineError, match="not ready"):
+        await (await connect()).describe()
+
+
+async def test_ollama_as_recorded(wire, connect):
+    serve_recordings(wire, "ollama")
+    engine, names = await connect(), ("minilm:latest", "smol:latest", "smol-open:latest")
+    assert await engine.describe() == Description("ollama", names, None, 1, ("smol:latest",))
+    assert await engine.check()
+
+    wire.pages["/v1/models"] = document({"object": "list", "data": None})
+    assert (await engine.describe()).models == ()
+
+
+@pytest.mark.parametrize(
+    ("kind", "slots", "assumed"),
+    [
+        ("vllm", None, 64),
+        ("sglang", 5, 8),
+        ("llama.cpp", 5, 8),
+        ("ollama", None, 1),
+        ("fastdeploy", None, 8),
+        ("openai", None, 8),
+    ],
+)
+async def test_each_simulated_kind(connect, kind, slots, assumed):
+    with SimulatedEngine(kind=kind, slots=5, models=["a", "b"]) as simulated:
+        engine = await connect(url=simulated.url)
+        found = await engine.describe()
+        assert (found.provider, found.models, found.slots, found.assumed_slots) == (
+            kind,
+            ("a", "b"),
+            slots,
+            assumed,
+        )
+        assert await engine.check()
+        simulated.configure(healthy=False)
+        assert not await engine.check()
+    assert not await engine.check()
+
+
+RANKS = {"internal_states": [{"effective_max_running_requests_per_dp": 6}] * 2}
+
+
+@pytest.mark.parametrize(
+    ("owner", "pages", "provider", "slots"),
+    [
+        ("sglang", {"/server_info": RANKS, "/api/version": {"version": "1"}}, "sglang", 12),
+        ("sglang", {"/get_server_info": {"max_running_requests": 7}}, "sglang", 7),
+        (
+            "vllm",
+            {"/server_info?config_format=json": {"vllm_config": {"scheduler_config": {"max_num_seqs": 9}}}},
+            "vllm",
+            9,
+        ),
+        (
+            "org/m",
+            {"/info": {"router": "text-generation-router", "max_concurrent_requests": 128}},
+            "tgi",
+            128,
+        ),
+        ("llamacpp", {"/props": {"total_slots": "many"}}, "llama.cpp", None),
+        ("llamacpp", {"/props": []}, "llama.cpp", None),
+        (None, {"/info": {}}, "openai", None),
+    ],
+)
+async def test_kinds_and_slots_from_other_pages(wire, connect, owner, pages, provider, slots):
+    wire.pages = {"/v1/models": models(owner)} | {path: document(page) for path, page in pages.items()}
+    found = await (await connect()).describe()
+    assert (found.provider, found.slots) == (provider, slots)
+
+
+async def test_odd_entries_in_the_model_list_are_skipped(wire, connect):
+    wire.pages["/v1/models"] = document({"data": [7, {"id": 7}, {"id": ""}, {"id": "m"}, {"id": "m"}]})
+    assert (await (await connect()).describe()).models == ("m",)
+
+
+async def test_slots_that_cannot_be_asked_for_are_unknown(wire, connect):
+    wire.pages = {"/v1/models": models("sglang"), "/server_info": [CLOSE]}
+    assert await (await connect()).describe() == Description("sglang", ("m",), None, 8, None)
+
+
+async def test_a_service_with_no_models_is_well_while_it_answers(wire, connect):
+    engine = await connect()
+    assert (await engine.describe()).provider == "http"
+    assert await engine.check()
+    wire.pages["/health"] = document({}, 503)
+    assert not await engine.check()
+
+
+@pytest.mark.parametrize(("owner", "well"), [("vllm", True), ("FastDeploy", False)])
+async def test_a_missing_health_page_means_a_proxy_except_to_fastdeploy(connect, owner, well):
+    assert await (await connect(owner)).check() == well
+
+
+async def test_a_health_path_of_ones_own_must_answer_200(wire, connect):
+    engine = await connect("vllm", health_path="/ping")
+    assert not await engine.check()
+    wire.pages["/ping"] = document({})
+    assert await engine.check()
+
+
+async def test_another_engine_at_the_same_address_is_noticed(wire, engine):
+    wire.pages["/v1/models"] = document({}, 503)
+    assert not await engine.check()
+    with pytest.raises(EngineError):
+        await engine.describe()
+    serve_recordings(wire, "llama-server")
+    assert (await engine.describe()).provider == "llama.cpp"
+
+
+@pytest.mark.parametrize(
+    ("page", "message"),
+    [
+        (document({}, 401), "--header 'Authorization"),
+        (document({}, 503), "not ready"),
+        ([b"-ERR unknown command\r\n"], "no whole HTTP reply"),
+        (reply(b"{", CLOSE), "no whole HTTP reply"),
+    ],
+)
+async def test_what_is_wrong_is_said_without_the_password(wire, connect, page, message):
+    wire.pages["/v1/models"] = page
+    with pytest.raises(EngineError, match=message) as error:
+        await (await connect(url=wire.url.replace("//", "//me:secret@"))).describe()
+    assert wire.url in str(error.value)
+    assert "secret" not in str(error.value)
+
+
+async def test_a_check_that_gets_no_answer_fails(wire, engine, monkeypatch):
+    monkeypatch.setattr(discovery, "TIMEOUT", 0.05)
+    wire.pages["/health"] = [HANG]
+    assert not await engine.check()

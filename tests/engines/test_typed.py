@@ -1,0 +1,98 @@
+"""Streams of /v1/responses and /v1/messages, which end and fail by events of their own."""
+
+import pytest
+
+from fabric import routes
+from tests import captures
+from tests.engines.wire import CLOSE, DONE, attempt, event, reply
+
+NAMES = [f"{e}/{route}_stream" for e in ("llama-server", "ollama") for route in ("responses", "messages")]
+
+
+def typed(kind, **fields):
+    return b"event: %b\n" % kind.encode() + event({"type": kind, **fields})
+
+
+def up_to(capture, marker):
+    """The events before the first that holds the marker."""
+    return capture.body[: capture.body.rindex(b"event: ", 0, capture.body.index(marker))]
+
+
+def all_but_the_last(capture):
+    return capture.body[: capture.body.rindex(b"event: ")]
+
+
+async def play(wire, engine, capture, *steps, **call):
+    wire.replies.append(reply(*steps))
+    return await attempt(engine, capture.request, capture.route, **call)
+
+
+@pytest.mark.parametrize("name", NAMES)
+class TestRecorded:
+    @pytest.fixture
+    def capture(self, name):
+        return captures.load(name)
+
+    @pytest.mark.parametrize("end", [b"", DONE, CLOSE])
+    async def test_only_the_closing_event_makes_it_whole(self, wire, engine, capture, end):
+        output = await play(wire, engine, capture, all_but_the_last(capture), end)
+        assert (output.kind, output.resume) == ("crashed" if end is CLOSE else "failed", "never")
+        output = await play(wire, engine, capture, capture.body, end)
+        assert (output.kind, output.resume) == ("done", "finished")
+        assert output.ending.output_tokens == (10 if capture.route == routes.MESSAGES else 8)
+
+    async def test_it_can_start_again_until_its_first_text(self, wire, engine, capture):
+        output = await play(wire, engine, capture, up_to(capture, b'delta"'), CLOSE)
+        assert (output.kind, output.data) == ("crashed", b"")
+
+    async def test_with_hold_it_is_all_or_nothing(self, wire, engine, capture):
+        assert (await play(wire, engine, capture, all_but_the_last(capture), CLOSE, hold=True)).data == b""
+        output = await play(wire, engine, capture, capture.body, hold=True)
+        assert [data for data, _, _ in output.writes] == [capture.body]
+
+    async def test_it_is_never_resumed(self, wire, engine, capture):
+        part = await play(wire, engine, capture, delivered=all_but_the_last(capture))
+        whole = await play(wire, engine, capture, delivered=capture.body)
+        assert (part.kind, whole.kind, part.data + whole.data) == ("interrupted", "done", b"")
+        assert not wire.requests
+
+
+TEXT = {
+    routes.RESPONSES: typed("response.output_text.delta", delta='"type":"error"'),
+    routes.MESSAGES: typed("content_block_delta", delta={"text": '"type":"error"'}),
+}
+
+
+@pytest.mark.parametrize(
+    ("route", "end", "kind", "status"),
+    [
+        (routes.MESSAGES, typed("error", error={"type": "overloaded_error"}), "failed", 503),
+        (routes.MESSAGES, typed("error", error={"type": "invalid_request_error"}), "rejected", 400),
+        (routes.MESSAGES, event({"error": {"code": 500}}), "failed", 500),
+        (routes.RESPONSES, typed("error", code="rate_limit_exceeded"), "failed", 429),
+        (
+            routes.RESPONSES,
+            typed("response.failed", response={"error": {"code": "invalid_prompt"}}),
+            "rejected",
+            400,
+        ),
+        (routes.RESPONSES, typed("response.failed", response={"error": None}), "failed", 502),
+        (routes.RESPONSES, typed("response.completed", response={"status": "failed"}), "failed", None),
+        (routes.RESPONSES, typed("response.incomplete", response={"status": "incomplete"}), "done", None),
+        (routes.MESSAGES, b"event: message_stop\ndata: {}\n\n", "done", None),
+    ],
+)
+async def test_how_each_closing_event_ends_the_attempt(wire, engine, route, end, kind, status):
+    wire.replies.append(reply(TEXT[route], end))
+    output = await attempt(engine, {"model": "m", "stream": True}, route)
+    refusal = output.ending.refusal
+    assert (output.kind, refusal and refusal.status) == (kind, status)
+    assert output.data == TEXT[route] + (end if kind == "done" else b"")
+
+
+async def test_usage_is_put_together_from_the_first_and_last_events(wire, engine):
+    start = typed("message_start", message={"usage": {"input_tokens": 2, "cache_read_input_tokens": 30}})
+    delta = typed("message_delta", usage={"input_tokens": None, "output_tokens": 5})
+    wire.replies.append(reply(start, TEXT[routes.MESSAGES], delta, typed("message_stop")))
+    ending = (await attempt(engine, {"model": "m", "stream": True}, routes.MESSAGES)).ending
+    assert (ending.input_tokens, ending.output_tokens) == (32, 5)

@@ -17,10 +17,8 @@ VALKEY = Package("valkey-server", "valkey-server >=8")
 OLLAMA = Package("ollama", "ollama >=0.24,<0.25 cpu*")
 
 
-def find(package: Package, *substitutes: str) -> str:
-    """The path of the package's program, or of one of the programs that can stand in for it."""
-    installed = (shutil.which(name) for name in (package.program, *substitutes))
-    return next(filter(None, installed), None) or fetch(package)
+def find(package: Package) -> str:
+    return shutil.which(package.program) or fetch(package)
 
 
 def fetch(package: Package) -> str:

@@ -1,6 +1,9 @@
 """A private Valkey, or Redis where that is what the machine has."""
 
 import contextlib
+import re
+import shutil
+import subprocess
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -9,7 +12,17 @@ from fabric.local.server import Server, listening
 
 
 def program() -> str:
-    return programs.find(programs.VALKEY, "redis-server")
+    installed = filter(None, map(shutil.which, ("valkey-server", "redis-server")))
+    return next(filter(_recent, installed), None) or programs.fetch(programs.VALKEY)
+
+
+def _recent(path: str) -> bool:
+    """Some distributions still have Redis 6, which cannot run the fabric's scripts."""
+    try:
+        said = subprocess.run([path, "--version"], capture_output=True).stdout
+    except OSError:
+        return False
+    return bool((major := re.search(rb" v=(\d+)", said)) and int(major[1]) >= 7)
 
 
 @contextlib.contextmanager

@@ -63,12 +63,17 @@ def test_an_unusable_cache_names_the_way_out(monkeypatch, tmp_path):
         cache.entry("thing", print)
 
 
-def test_programs_on_path_come_first(monkeypatch, tmp_path, empty_cache):
+def test_programs_on_path_come_first_unless_too_old(monkeypatch, tmp_path):
     monkeypatch.setenv("PATH", str(tmp_path))
-    for name in ("redis-server", "valkey-server"):
-        (tmp_path / name).touch(0o755)
-        assert valkey.program() == str(tmp_path / name)
-    assert not cache.root().exists()
+    monkeypatch.setattr(programs, "fetch", lambda package: "fetched")
+    for name, version, chosen in [
+        ("redis-server", "6.0.16", "fetched"),
+        ("redis-server", "7.0.15", tmp_path / "redis-server"),
+        ("valkey-server", "10.0.0", tmp_path / "valkey-server"),
+    ]:
+        (tmp_path / name).write_text(f"#!/bin/sh\necho Redis server v={version} sha=00000000:0")
+        (tmp_path / name).chmod(0o755)
+        assert valkey.program() == str(chosen)
 
 
 def test_the_missing_extra_is_named(monkeypatch, empty_cache):

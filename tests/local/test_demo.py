@@ -34,8 +34,11 @@ def demo(*arguments, **env):
 
 def test_the_answer_survives_its_worker_and_is_alone_on_stdout():
     elsewhere = {"FABRIC_REDIS_URL": f"redis://127.0.0.1:{free_port()}", "FABRIC_MODEL": "x"}
-    with demo("--max-tokens", "100", FABRIC_NAMESPACE="mine", **elsewhere) as (process, _):
-        answer, progress = process.communicate()
+    with demo("--max-tokens", "100", FABRIC_NAMESPACE="mine", **elsewhere) as (process, family):
+        answer = process.stdout.read(1)
+        assert family.members("-server")
+        answer, progress = answer + process.stdout.read(), process.stderr.read()
+        process.wait()
     assert process.returncode == 0, progress
     assert "blue" in answer
     assert "worker" not in answer

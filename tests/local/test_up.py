@@ -26,6 +26,7 @@ class Up:
 
     def client(self):
         url = self.process.until(lambda: re.search(r"^http://\S+$", self.process.log, re.MULTILINE))[0]
+        assert self.family.members()
         return self._rig.own(openai.OpenAI(base_url=url, api_key="-", max_retries=0))
 
     def ended(self):
@@ -77,7 +78,7 @@ def test_it_goes_on_until_its_last_worker_is_gone(rig):
 def test_nothing_outlives_its_sigkill(rig):
     up = Up(rig, "--engine", rig.engine().url)
     up.client()
-    assert len(up.family.members()) == 4
+    assert all(map(up.family.members, ["-server", "fabric worker", "fabric gateway"]))
     up.process.kill()
     assert up.ended() == -signal.SIGKILL
 

@@ -1,6 +1,7 @@
 """Fixtures for every test.
 
 FABRIC_TEST_SERVER=valkey|redis|PATH chooses the server, and FABRIC_TEST_CLUSTER=1 puts `rig` on a Cluster.
+FABRIC_TEST_STRICT=1 fails a test that would be skipped.
 """
 
 import contextlib
@@ -28,6 +29,7 @@ def pytest_configure(config):
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
+    """Before `-m` is applied."""
     for item in items:
         if "rig" in item.fixturenames:
             item.add_marker("redis")
@@ -37,10 +39,21 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.skip("needs a single server"))
 
 
+def _without_skip(report):
+    if report.skipped and os.environ.get("FABRIC_TEST_STRICT"):
+        report.outcome, report.longrepr = "failed", f"FABRIC_TEST_STRICT allows no skip: {report.longrepr}"
+    return report
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report():
+    return _without_skip((yield))
+
+
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport(item):
     """Shows a failed test's processes' logs."""
-    report = yield
+    report = _without_skip((yield))
     if report.failed and (rig := (item.funcargs or {}).get("rig")):
         item.stash[_FAILED] = True
         for log in sorted(rig.folder.rglob("*.log")):

@@ -2,6 +2,8 @@
 
 import contextlib
 import socket
+import sys
+from pathlib import Path
 
 import pytest
 import redis
@@ -84,3 +86,18 @@ def test_the_proxy_blackholes_mends_and_cuts(proxied):
         proxy.cut()
         with contextlib.suppress(ConnectionResetError):
             assert link.recv(100) == b""
+
+
+@pytest.mark.parametrize(
+    "test",
+    ["def test(): pytest.skip('no tool')", "pytest.importorskip('no_such_tool')"],
+    ids=["test", "module"],
+)
+def test_a_strict_run_fails_on_a_skip(rig, test):
+    (rig.folder / "test_it.py").write_text(f"import pytest\n{test}\ndef test_other(): pass")
+    argv = [sys.executable, "-m", "pytest", "-p", "tests.conftest", "test_it.py"]
+    env = {"PYTHONPATH": str(Path(__file__).parents[2]), "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
+    lenient, strict = (rig.process(*argv, env=env | {"FABRIC_TEST_STRICT": value}) for value in ("", "1"))
+    assert lenient.wait() == 0
+    assert strict.wait() != 0
+    assert "allows no skip" in strict.log

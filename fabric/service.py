@@ -2,10 +2,12 @@
 
 import asyncio
 import contextlib
+import functools
 import json
 import logging
 import sys
 from collections.abc import Coroutine
+from datetime import datetime
 from typing import Any, TypeVar
 
 from fabric.text import printable
@@ -27,6 +29,11 @@ def run(main: Coroutine[Any, Any, T]) -> T:
     return uvloop.run(main)
 
 
+@functools.lru_cache(maxsize=1)
+def _second(timestamp: int) -> str:
+    return str(datetime.fromtimestamp(timestamp))
+
+
 class _Lines(logging.Formatter):
     """One line per record. Facts go in `extra={"fields": {...}}`, and so stay apart in JSON."""
 
@@ -35,7 +42,8 @@ class _Lines(logging.Formatter):
         self._as_json = as_json
 
     def format(self, record: logging.LogRecord) -> str:
-        time, level, message = self.formatTime(record), record.levelname.lower(), record.getMessage()
+        time = f"{_second(int(record.created))},{record.msecs:03.0f}"
+        level, message = record.levelname.lower(), record.getMessage()
         fields = getattr(record, "fields", {})
         trace = {"trace": self.formatException(record.exc_info)} if record.exc_info else {}
         if self._as_json:
@@ -45,6 +53,9 @@ class _Lines(logging.Formatter):
 
 
 def log_to_stderr(*, as_json: bool = False) -> None:
+    # There is a line for each job, so a record gathers nothing that the line does not show.
+    logging._srcfile = None
+    logging.logThreads = logging.logProcesses = logging.logMultiprocessing = False
     handler = logging.StreamHandler()
     handler.setFormatter(_Lines(as_json))
     logging.basicConfig(handlers=[handler], level=logging.WARNING, force=True)

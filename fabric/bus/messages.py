@@ -100,12 +100,21 @@ class Reading(NamedTuple):
     seconds_left: float = 0
 
 
+class Brief(Struct, array_like=True, gc=False):
+    """All that a worker needs to start a job that was placed as it came."""
+
+    submitted: int
+    spec: bytes
+    body: bytes
+
+
 class Order(Struct, array_like=True, gc=False):
     """As published to a worker."""
 
     verb: Literal["run", "stop"]
     job: str
     attempt: str
+    brief: Brief | None
 
 
 class Circumstances(Struct, frozen=True):

@@ -7,7 +7,7 @@ from typing import Any
 import msgspec
 
 from fabric.bus import calling
-from fabric.bus.messages import Assignment, Circumstances, Order, Position, Update
+from fabric.bus.messages import Assignment, Brief, Circumstances, Order, Position, Update
 from fabric.bus.scripts import Script
 from fabric.bus.shard import Shard, encode
 from fabric.fleet import Profile, WorkerState
@@ -40,6 +40,13 @@ async def start(shard: Shard, worker: str, attempts: Sequence[tuple[str, str]]) 
     """For each (job, attempt), what to run, or None if it is not this worker's to run now."""
     replies = await shard.run(_START, {"worker": worker, "attempts": attempts})
     return [r and Assignment(calling.decode_spec(r[0]), _circumstances(r[1]), r[2], r[3]) for r in replies]
+
+
+def assignment(brief: Brief) -> Assignment:
+    """What `start` would have answered."""
+    now = brief.submitted / 1000
+    circumstances = Circumstances(submitted=now, waited=0, began=now, base=0)
+    return Assignment(calling.decode_spec(brief.spec), circumstances, brief.body, b"")
 
 
 async def delivered(shard: Shard, job: str, attempt: str, size: int) -> bytes | None:

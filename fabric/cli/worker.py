@@ -1,4 +1,7 @@
+"""`fabric worker`"""
+
 import asyncio
+import os
 import signal
 import sys
 from pathlib import Path
@@ -13,13 +16,14 @@ if TYPE_CHECKING:
     from fabric.worker import Worker
 
 
-def _flag(name: str, metavar: str, help: str, default: object = None) -> Any:
+def _flag(name: str, metavar: str, help: str, default: object = None, **limits: Any) -> Any:
     """A worker's setting. It is None unless given, so that a file or the settings' default can fill it."""
     return typer.Option(
         f"--{name}",
         envvar=f"FABRIC_{name.upper().replace('-', '_')}",
         metavar=metavar,
         help=help if default is None else f"{help}  [default: {default}]",
+        **limits,
     )
 
 
@@ -69,13 +73,19 @@ def command(
     ] = None,
     token_timeout: Annotated[Seconds, _flag("token-timeout", "S", "Between a stream's tokens.", 120)] = None,
     max_output: Annotated[Count, _flag("max-output", "BYTES", "Of one job.", "256 MiB")] = None,
+    max_token_delay: Annotated[
+        Seconds,
+        _flag("max-token-delay", "S", "How long tokens may gather when there are many streams.", 0.04),
+    ] = None,
     heartbeat: Annotated[Seconds, _flag("heartbeat", "S", "Between heartbeats.", 1)] = None,
     heartbeat_ttl: Annotated[Seconds, _flag("heartbeat-ttl", "S", "Silence that counts as death.", 5)] = None,
     grace: Annotated[Seconds, _flag("grace", "S", "To finish jobs after SIGTERM.", 60)] = None,
     config: Annotated[
         Path | None, _flag("config", "FILE.toml", "A [[worker]] table for each engine.")
     ] = None,
-    metrics_port: Annotated[Count, _flag("metrics-port", "PORT", "Serve Prometheus metrics.")] = None,
+    metrics_port: Annotated[
+        Count, _flag("metrics-port", "PORT", "Serve Prometheus metrics.", min=1, max=65535)
+    ] = None,
     metrics_host: Annotated[str, _flag("metrics-host", "HOST", "Where to serve them.")] = "127.0.0.1",
     json_logs: JsonLogs = False,
     redis: RedisUrl = None,
@@ -88,6 +98,9 @@ def command(
     from fabric.worker.settings import read_config
 
     given = {key: value for key, value in context.params.items() if value not in (None, (), [])}
+    if (source := context.get_parameter_source("header")) and source.name == "ENVIRONMENT":
+        # Other lists are split at spaces, which a header holds.
+        given["header"] = [line for line in os.environ["FABRIC_HEADER"].splitlines() if line.strip()]
     flags = {key: given[key] for key in WorkerSettings.__struct_fields__ if key in given}
     fleet = read_config(config, flags) if config else [WorkerSettings.parse(flags)]
     registry = CollectorRegistry()

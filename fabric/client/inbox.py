@@ -27,7 +27,6 @@ from fabric.errors import (
 )
 
 _TICK = 0.5
-_LEAVE_DELAY = 0.02  # nobody waits for a finished job's deletion, so many go in one call
 
 
 @dataclasses.dataclass(slots=True)
@@ -88,6 +87,7 @@ class Inbox:
                 for submits in self._submits.values():
                     await submits.settle()
                 await asyncio.sleep(0)  # for the calls that were waiting to leave
+                self._send_leaves()
                 if leaving := self._tasks.get("leave"):
                     await asyncio.wait([leaving])
         for submits in self._submits.values():
@@ -109,12 +109,13 @@ class Inbox:
     def release(self, feed: Feed) -> None:
         reader = self._remove(feed)
         if reader.admission is None:
-            self._leave_soon(feed.job_id, reader.caller, _LEAVE_DELAY if feed.outcome else 0)
+            self._leave(feed.job_id, reader.caller, finished=bool(feed.outcome))
             return
 
         def leave(admission: asyncio.Future[tuple[Admission, str]]) -> None:
             answered = not admission.cancelled() and not admission.exception()
-            self._leave_soon(admission.result()[1] if answered else feed.job_id, reader.caller, 0)
+            job = admission.result()[1] if answered else feed.job_id
+            self._leave(job, reader.caller, finished=bool(feed.outcome))
 
         # A job must be there before it can be left, and stay until its submit can no longer be repeated.
         reader.admission.add_done_callback(leave)
@@ -213,13 +214,17 @@ class Inbox:
         elif feed not in self._tasks:
             self._spawn(feed, self._submit_again(feed, reader, reader.submission))
 
-    def _leave_soon(self, job: str, caller: str, delay: float) -> None:
+    def _leave(self, job: str, caller: str, *, finished: bool) -> None:
+        """Nobody waits for a finished job's deletion, so many go in one call, at the next tick."""
         self._leaves.append((job, caller))
-        if "leave" not in self._tasks:
-            self._spawn("leave", self._leave(delay))
+        if not (finished and len(self._leaves) < MAX_ITEMS and "tick" in self._tasks):
+            self._send_leaves()
 
-    async def _leave(self, delay: float) -> None:
-        await asyncio.sleep(delay)
+    def _send_leaves(self) -> None:
+        if self._leaves and "leave" not in self._tasks:
+            self._spawn("leave", self._tell_leaves())
+
+    async def _tell_leaves(self) -> None:
         while self._leaves:
             leaves, self._leaves = self._leaves[:MAX_ITEMS], self._leaves[MAX_ITEMS:]
             with contextlib.suppress(FabricError):  # then Redis finds out from our silence
@@ -231,8 +236,9 @@ class Inbox:
         It sweeps too, so that jobs end on time with no worker to see to it; and it keeps their
         deadlines itself while Redis is silent.
         """
-        while self._readers:
+        while self._readers or self._leaves:
             await asyncio.sleep(_TICK)
+            self._send_leaves()
             now = time.monotonic()
             silent = now - self._answered > 3 * _TICK
             for feed, reader in list(self._readers.items()):

@@ -3,8 +3,7 @@
 import asyncio
 import collections
 import time
-from collections.abc import Callable
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import msgspec
 
@@ -23,10 +22,18 @@ class _Cut(NamedTuple):
     closing: bytes
 
 
+class Post(Protocol):
+    def post(self, attempt: "Attempt") -> None:
+        """It has something that Redis should know at once."""
+
+    def post_soon(self, attempt: "Attempt") -> None:
+        """It has more of a stream that has begun."""
+
+
 class Attempt:
     """The engine's sink. Output is kept after Redis has acknowledged it, since a failover can lose that."""
 
-    def __init__(self, job: str, token: str, prefill: bool, on_news: Callable[["Attempt"], None]) -> None:
+    def __init__(self, job: str, token: str, prefill: bool, outbox: Post) -> None:
         self.job, self.token = job, token
         self.task: asyncio.Task[None] | None = None
         self.ordered = True
@@ -39,14 +46,14 @@ class Attempt:
         self.first_output: float | None = None
         self.settled: float | None = None
         """When Redis took its end."""
-        self.prefill, self._on_news = prefill, on_news
+        self.prefill, self._outbox = prefill, outbox
         self._head = b""
         self._output = bytearray()
         self._kept_from = self._acknowledged = self._last_cut = 0
         self._cuts: collections.deque[_Cut] = collections.deque()
         self._resume: Resume = "restart"
         self._told: Resume | None = None
-        self._in_flight: tuple[int, Resume, bool] = (0, "restart", False)
+        self._in_flight: tuple[int, Resume, bool, bool] = (0, "restart", False, False)
 
     def go_on_from(self, offset: int) -> None:
         self.starting = False
@@ -56,8 +63,6 @@ class Attempt:
         self._head = _msgpack(head)
 
     def write(self, data: bytes, resume: Resume, tokens: int) -> None:
-        if self.first_output is None:
-            self.first_output = time.monotonic()
         self._output += data
         self._resume = resume
         self.tokens += tokens
@@ -66,12 +71,16 @@ class Attempt:
             # Whoever takes over a stream, or reads it, needs whole events.
             self._last_cut = end if self.streamed else self._last_cut + _PIECE
             self._cuts.append(_Cut(self._last_cut, resume, self.closing))
-        if self.streamed:
-            self._on_news(self)
+        if self.first_output is None:
+            self.first_output = time.monotonic()
+            if self.streamed:
+                self._outbox.post(self)
+        elif self.streamed:
+            self._outbox.post_soon(self)
 
     def end(self, ending: Ending) -> None:
         self.ending = ending
-        self._on_news(self)
+        self._outbox.post(self)
 
     def update(self) -> Update:
         """The next thing for Redis to know. It may be nothing, which still checks the fence."""
@@ -82,8 +91,9 @@ class Attempt:
         if not (self.streamed or self.ending):
             end = offset
         data = bytes(self._output[offset - self._kept_from : end - self._kept_from])
-        ending = self.ending if end == self._kept_from + len(self._output) else None
-        self._in_flight = end, resume, ending is not None
+        whole = end == self._kept_from + len(self._output)
+        ending = self.ending if whole else None
+        self._in_flight = end, resume, ending is not None, bool(data) and not whole
         if not (ending or (data and (resume != self._told or resume == "finished" or not offset))):
             return self.job, self.token, offset, data, b"", b"", b""
 
@@ -97,14 +107,13 @@ class Attempt:
         return self.job, self.token, offset, data, _json(news), b"" if offset else self._head, refusal
 
     def applied(self) -> bool:
-        """Redis took the last update. Returns whether there is more to tell it."""
-        end, resume, ended = self._in_flight
+        """Redis took the last update. Returns whether that left out something for lack of room."""
+        end, resume, ended, cut = self._in_flight
         if end > self._acknowledged:
             self._acknowledged, self._told = end, resume
         if ended:
             self.settled = time.monotonic()
-            return False
-        return self.ending is not None or (self.streamed and end < self._kept_from + len(self._output))
+        return cut
 
     def rewind(self, size: int) -> None:
         """Redis has only this much. What it lost is sent again, if it is still here."""

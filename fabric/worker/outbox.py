@@ -1,7 +1,8 @@
 """The token path: the new output of all attempts goes to Redis in one call."""
 
 import asyncio
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Sized
 from typing import NoReturn
 
 from fabric.bus import working
@@ -11,26 +12,51 @@ from fabric.errors import FabricError
 from fabric.worker.attempt import Attempt
 
 _MAX_UPDATES = 512
+_PIECES_PER_SECOND = 6000
 
 
 class Outbox:
     """Whatever arrives while a call is in flight goes in the next. So a lone token is not delayed,
     and the cost of each falls as the load rises.
+
+    Redis and the reader pay for each piece of a stream, however many tokens it holds. So with many
+    streams, tokens gather for up to `max_delay`. A stream's first token and its end never wait.
     """
 
-    def __init__(self, shard: Shard, worker: str, on_over: Callable[[Attempt], None]) -> None:
+    def __init__(
+        self, shard: Shard, worker: str, on_over: Callable[[Attempt], None], active: Sized, max_delay: float
+    ) -> None:
         """`on_over` gets each attempt whose end Redis has taken, or that it has refused."""
         self._shard, self._worker, self._on_over = shard, worker, on_over
+        self._active, self._max_delay = active, max_delay
         self._pending: dict[Attempt, None] = {}
+        self._gathering: dict[Attempt, None] = {}
+        self._timer: asyncio.Handle | None = None
+        self._released = 0.0
         self._wake = asyncio.Event()
 
     def post(self, attempt: Attempt) -> None:
         self._pending[attempt] = None
         self._wake.set()
 
+    def post_soon(self, attempt: Attempt) -> None:
+        self._gathering[attempt] = None
+        if not self._timer:
+            due = self._released + min(self._max_delay, len(self._active) / _PIECES_PER_SECOND)
+            self._timer = asyncio.get_running_loop().call_later(due - time.monotonic(), self.release)
+
+    def release(self) -> None:
+        """Sends what has gathered."""
+        self._timer, self._released = None, time.monotonic()
+        if self._gathering:
+            self._pending |= self._gathering
+            self._gathering.clear()
+            self._wake.set()
+
     async def run(self) -> NoReturn:
         while True:
             await self._wake.wait()
+            await asyncio.sleep(0)  # an attempt's end comes one turn of the loop after its last output
             self._wake.clear()
             try:
                 await self.flush()
@@ -49,6 +75,7 @@ class Outbox:
                     break
             for attempt in attempts:
                 del self._pending[attempt]
+                self._gathering.pop(attempt, None)
             try:
                 unapplied = await working.flush(self._shard, self._worker, updates)
             except BaseException:

@@ -6,7 +6,7 @@ import time
 
 from fabric.bus import working
 from fabric.bus.batcher import Batcher
-from fabric.bus.messages import Assignment
+from fabric.bus.messages import Assignment, Brief
 from fabric.bus.shard import Shard
 from fabric.engines.engine import Call
 from fabric.engines.pairing import Leg
@@ -25,10 +25,12 @@ _KEPT_AFTER_END = 5.0
 
 
 class Runner:
-    def __init__(self, shard: Shard, worker: str, offer: Offer, health: Health, tally: Tally) -> None:
-        self.outbox = Outbox(shard, worker, self._over)
+    def __init__(
+        self, shard: Shard, worker: str, offer: Offer, health: Health, tally: Tally, max_delay: float
+    ) -> None:
         self.active: dict[str, Attempt] = {}
         """By token: those that Redis may still hold against this worker's slots."""
+        self.outbox = Outbox(shard, worker, self._over, self.active, max_delay)
         self._shard, self._offer, self._health, self._tally = shard, offer, health, tally
         self._ended: dict[str, Attempt] = {}
         self._starts = Batcher[tuple[str, str], Assignment | None](
@@ -38,7 +40,7 @@ class Runner:
     def receive(self, message: bytes) -> None:
         for order in working.orders(message):
             if order.verb == "run":
-                self._take(order.job, order.attempt)
+                self._take(order.job, order.attempt, order.brief)
             elif attempt := self.active.get(order.attempt):
                 self._over(attempt)
 
@@ -78,16 +80,14 @@ class Runner:
                 task.cancel()
             await asyncio.wait(tasks)
 
-    def _take(self, job: str, token: str) -> None:
+    def _take(self, job: str, token: str, brief: Brief | None = None) -> None:
         if attempt := self.active.get(token):
             attempt.ordered = True
         elif attempt := self._ended.get(token):  # Redis may have lost its end
             self.outbox.post(attempt)
         else:
-            attempt = self.active[token] = Attempt(
-                job, token, self._offer.role == "prefill", self.outbox.post
-            )
-            attempt.task = asyncio.create_task(self._run(attempt))
+            attempt = self.active[token] = Attempt(job, token, self._offer.role == "prefill", self.outbox)
+            attempt.task = asyncio.create_task(self._run(attempt, brief))
 
     def _over(self, attempt: Attempt) -> None:
         if attempt.task:
@@ -95,8 +95,10 @@ class Runner:
         if self.active.pop(attempt.token, None) and attempt.settled:
             self._ended[attempt.token] = attempt
 
-    async def _run(self, attempt: Attempt) -> None:
+    async def _run(self, attempt: Attempt, brief: Brief | None) -> None:
         try:
+            if brief:
+                return await self._perform(attempt, working.assignment(brief))
             while attempt.ordered:
                 attempt.ordered = False
                 if assignment := await self._starts.put((attempt.job, attempt.token)):

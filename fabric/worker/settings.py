@@ -11,12 +11,15 @@ import msgspec
 from msgspec import Meta, Struct
 
 from fabric.bus.keys import MAX_SHARDS
+from fabric.engines.address import Address
 from fabric.errors import InvalidRequest
 from fabric.fleet import Role
 from fabric.jobs import Name, Seconds
 
 Count = Annotated[int, Meta(ge=1, le=1_000_000)]
 Pause = Annotated[float, Meta(ge=0, le=365 * 86_400)]
+
+_OF_THE_PROCESS = ("redis", "metrics_port", "metrics_host", "json_logs", "config")
 
 
 class WorkerSettings(Struct, frozen=True, kw_only=True):
@@ -44,6 +47,7 @@ class WorkerSettings(Struct, frozen=True, kw_only=True):
     first_token_timeout: Seconds = 300
     token_timeout: Seconds = 120
     max_output: Annotated[int, Meta(ge=1, le=1 << 30)] = 256 << 20
+    max_token_delay: Annotated[float, Meta(ge=0, le=1)] = 0.04
     heartbeat: Seconds = 1
     heartbeat_ttl: Seconds = 5
     grace: Pause = 60
@@ -53,7 +57,7 @@ class WorkerSettings(Struct, frozen=True, kw_only=True):
             raise InvalidRequest("heartbeat-ttl must be longer than heartbeat.")
         if bad := [route for route in self.route if not re.fullmatch(r"/[!-~]*", route)]:
             raise InvalidRequest(f"The route {bad[0]!r} is not a path. Write it as /generate.")
-        _ = self.aliases, self.headers, self.peers
+        _ = self.aliases, self.peers, Address(self.engine, self.headers)
 
     @property
     def aliases(self) -> dict[str, str]:
@@ -78,9 +82,7 @@ class WorkerSettings(Struct, frozen=True, kw_only=True):
         clean = {}
         for given, value in values.items():
             if (name := _field_name(given)) not in fields:
-                near = difflib.get_close_matches(name, fields, 1)
-                hint = f" Did you mean {near[0].replace('_', '-')}?" if near else ""
-                raise InvalidRequest(f"{where}Unknown setting {given!r}.{hint}")
+                raise InvalidRequest(f"{where}Unknown setting {given!r}.{_hint(name)}")
             if get_origin(fields[name]) is Literal and isinstance(value, str):
                 value = value.lower()
             clean[name] = [value] if get_origin(fields[name]) is tuple and isinstance(value, str) else value
@@ -100,7 +102,7 @@ class WorkerSettings(Struct, frozen=True, kw_only=True):
 def read_config(path: Path, flags: Mapping[str, Any]) -> list[WorkerSettings]:
     """One worker for each [[worker]] table. Flags, and then the file's top level, give their defaults."""
     try:
-        config = _by_field(tomllib.loads(path.read_text(encoding="utf-8-sig")))
+        config = _by_flag(tomllib.loads(path.read_text(encoding="utf-8-sig")))
     except OSError as error:
         raise InvalidRequest(f"Cannot read {path}: {error.strerror}.") from None
     except UnicodeDecodeError:
@@ -112,17 +114,27 @@ def read_config(path: Path, flags: Mapping[str, Any]) -> list[WorkerSettings]:
     if not (tables and isinstance(tables, list) and all(isinstance(table, dict) for table in tables)):
         raise InvalidRequest(f"{path} needs a [[worker]] table for each engine.")
     return [
-        WorkerSettings.parse({**config, **flags, **_by_field(table)}, f"{path}, worker {number}: ")
+        WorkerSettings.parse(config | _by_flag(flags) | _by_flag(table), f"{path}, worker {number}: ")
         for number, table in enumerate(tables, 1)
     ]
+
+
+def _hint(unknown: str) -> str:
+    names = ("worker", *WorkerSettings.__struct_fields__, *_OF_THE_PROCESS)
+    for near in difflib.get_close_matches(unknown, names, 1):
+        spelled = "[[worker]]" if near == "worker" else near.replace("_", "-")
+        if near in _OF_THE_PROCESS:
+            return f" Give --{spelled} on the command line: it holds for the whole process."
+        return f" Did you mean {spelled}?"
+    return " `fabric worker --help` lists them."
 
 
 def _field_name(given: str) -> str:
     return given.lower().replace("-", "_")
 
 
-def _by_field(table: dict[str, Any]) -> dict[str, Any]:
-    named = {_field_name(given): value for given, value in table.items()}
+def _by_flag(table: Mapping[str, Any]) -> dict[str, Any]:
+    named = {_field_name(given).replace("_", "-"): value for given, value in table.items()}
     if len(named) < len(table):
         twice = next(a for a in table if sum(_field_name(a) == _field_name(b) for b in table) > 1)
         raise InvalidRequest(f"The setting {twice!r} is given twice, in two spellings.")

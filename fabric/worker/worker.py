@@ -54,7 +54,9 @@ class Worker:
         self.offer = Offer(self.name, self._engine, settings, self._heartbeat.hurry)
         self._health = Health(self._engine, settings, self._heartbeat.hurry)
         self._tally = Tally(self.name, metrics)
-        self.runner = Runner(self._shard, self.id, self.offer, self._health, self._tally)
+        self.runner = Runner(
+            self._shard, self.id, self.offer, self._health, self._tally, settings.max_token_delay
+        )
         self._stopping = asyncio.Event()
         self._last_moment = math.inf
 
@@ -145,6 +147,7 @@ class Worker:
 
     async def _leave(self) -> None:
         await self.runner.abandon()
+        self.runner.outbox.release()
         with contextlib.suppress(FabricError, TimeoutError):  # then its heartbeat runs out instead
             async with asyncio.timeout(2):
                 await self.runner.outbox.flush()

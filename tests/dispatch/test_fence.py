@@ -30,10 +30,12 @@ async def test_repeats_overlaps_and_gaps(stage):
     assert (status.requests, status.succeeded, status.running) == (1, 1, 0)
 
 
-async def test_a_repeated_submit_or_start_counts_once(stage):
-    worker, job = await stage.worker(capacity=2), submission()
+@pytest.mark.parametrize(("max_attempts", "before_start"), [(1, 0), (3, 1)])
+async def test_a_repeated_submit_or_start_counts_once(stage, max_attempts, before_start):
+    """A job's only attempt is not spent on a worker that may never read its order."""
+    worker, job = await stage.worker(capacity=2), submission(max_attempts=max_attempts)
     assert [(await calling.submit(stage.shard, "", [job]))[0][0] for _ in range(2)] == ["accepted", "joined"]
-    assert (await stage.caller.status(job.job)).attempts == 0
+    assert (await stage.caller.status(job.job)).attempts == before_start
     for _ in range(2):
         await worker.start(job.job)
     assert (len(await worker.jobs()), (await stage.caller.status(job.job)).attempts) == (1, 1)

@@ -29,16 +29,16 @@ local function conclude(job, ending, data)
 end
 
 local function flush(id, attempt, offset, data, news, head, refusal)
-  local job = Job.peek(id)
+  local job = news == '' and Job.peek(id) or Job.get(id)
   if not job or job.attempt ~= attempt then return REFUSED end
   if offset > job.size then return job.size end
   if news == '' then return Output.append(job, offset, data) end
 
-  local state = Job.get(id).state
+  local state = job.state
   news = cjson.decode(news)
   news.head, news.refusal = head ~= '' and head or nil, refusal ~= '' and refusal or nil
   if news.prefill and state.prefill ~= params.worker then return REFUSED end
-  if not state.counted then state.counted, state.attempts = true, state.attempts + 1 end -- its start was lost
+  Life.start(job) -- Redis may have lost its start
   if not news.prefill then
     if news.head then call('HSET', job.key, 'head', head) end
     if news.resume and offset + #data >= job.size then state.resume, state.closing = news.resume, news.closing end

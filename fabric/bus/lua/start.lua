@@ -21,10 +21,7 @@ local function start(job, attempt)
     Life.requeue(job, 'Redis was replaced before the attempt started')
     return false
   end
-  if not state.counted then
-    state.counted, state.attempts = true, state.attempts + 1
-    Job.save(job)
-  end
+  Life.start(job)
   local body = P .. 'body:' .. job.id
   return {
     call('HGET', job.key, 'spec'),

@@ -33,8 +33,9 @@ local function accept(id, spec_json, spec, body)
   call('ZADD', P .. 'due', Job.due(job, now), id)
   if spec.once then call('SET', P .. 'once:' .. spec.once, id, 'PXAT', Job.horizon(job)) end
   if spec.quota then call('HINCRBY', P .. 'quotas', spec.quota, 1) end
-  Pool.count(spec.pool, 1, 0)
-  Lane.push(job)
+  -- A job sent with its order counts as started even on a frozen worker, so it needs an attempt to spare.
+  local briefed = #body <= INLINE and spec.max_attempts > 1
+  enqueue(job, briefed and '\147' .. cmsgpack.pack(now) .. binary(spec_json) .. binary(body))
   return 'accepted'
 end
 

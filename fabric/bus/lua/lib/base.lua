@@ -71,6 +71,11 @@ local function subscribed(channel)
   return call('PUBSUB', 'SHARDNUMSUB', channel)[2] > 0
 end
 
+-- Bytes as MessagePack. cmsgpack would call them text.
+local function binary(bytes)
+  return struct.pack('>BI4', 0xc6, #bytes) .. bytes
+end
+
 -- Each channel gets one message per call: a MessagePack array of all that was posted to it.
 local Mail = {}
 local letters = {}

@@ -22,11 +22,13 @@ end
 
 local function dispatch()
   local open, passed, heads = woken.pools, {}, nil
+  for pool in pairs(open) do open[pool] = Pool.get(pool) and Pool.get(pool).queued > 0 or nil end
   for worker in pairs(woken.workers) do
     for _, pool in ipairs(call('SINTER', P .. 'backlog', P .. 'fits:' .. worker)) do open[pool] = true end
   end
   for _ = 1, STEPS do
     if not heads then
+      Worker.sort()
       if not next(open) or call('EXISTS', P .. 'free:mixed', P .. 'free:decode', P .. 'preemptible') == 0 then return end
       heads = {}
       for pool in pairs(open) do heads[pool] = Pool.get(pool) and next_of(pool, passed) or nil end
@@ -59,8 +61,19 @@ local function dispatch()
   end
 end
 
+-- Queues a new job. With none before it and a seat free there is nothing to choose, so it goes at once.
+local function enqueue(job, brief)
+  Pool.count(job.spec.pool, 1, 0)
+  Lane.push(job)
+  local seat = Pool.get(job.spec.pool).queued == 1 and Placement.seat(job)
+  if not seat then return Lane.wait(job) end
+  Life.assign(job, seat, not seat.prefill and brief)
+  Warmth.note(job, seat.worker)
+end
+
 local function commit()
   dispatch()
+  Worker.sort()
   Job.write()
   Lane.write()
   Pool.write(Pool.index)

@@ -6,28 +6,31 @@
 -- out:ID          the output stream
 -- due             sorted set of the unfinished jobs, by when each must next be looked at
 -- kept            sorted set of the finished jobs that are kept, by when each expires
---#include lanes
+--#include base
 
 local Job = {}
 local jobs, changed_jobs = {}, {}
 
+local function load(id, ...)
+  local key = P .. 'job:' .. id
+  local fields = call('HMGET', key, 'attempt', 'size', 'readers', ...)
+  jobs[id] = fields[1] and { id = id, key = key, attempt = fields[1], size = tonumber(fields[2]), readers = fields[3] }
+  return jobs[id], fields[4], fields[5]
+end
+
 -- Only what it takes to append output.
 function Job.peek(id)
-  if jobs[id] == nil then
-    local key = P .. 'job:' .. id
-    local fields = call('HMGET', key, 'attempt', 'size', 'readers')
-    jobs[id] = fields[1] and { id = id, key = key, attempt = fields[1], size = tonumber(fields[2]), readers = fields[3] }
-  end
-  return jobs[id]
+  return jobs[id] or (load(id))
 end
 
 function Job.get(id)
-  local job = Job.peek(id)
-  if job and not job.spec then
-    local fields = call('HMGET', job.key, 'spec', 'state')
-    job.spec, job.state = cjson.decode(fields[1]), cjson.decode(fields[2])
-    job.lane = Lane.id(job.spec)
+  local job, spec, state = jobs[id], nil, nil
+  if job == nil then
+    job, spec, state = load(id, 'spec', 'state')
+  elseif job and not job.spec then
+    spec, state = unpack(call('HMGET', job.key, 'spec', 'state'))
   end
+  if spec then job.spec, job.state = cjson.decode(spec), cjson.decode(state) end
   return job
 end
 
@@ -36,21 +39,25 @@ function Job.save(job)
 end
 
 function Job.create(id, spec_json, spec, readers)
-  local job = { id = id, key = P .. 'job:' .. id, attempt = '', size = 0, readers = readers, spec = spec }
-  job.lane, job.state = Lane.id(spec), { phase = 'queued', submitted = now, attempts = 0, resume = 'restart' }
-  call('HSET', job.key, 'spec', spec_json, 'size', 0, 'readers', readers, 'seen', now)
-  jobs[id] = job
-  Job.save(job)
-  return job
+  local state = { phase = 'queued', submitted = now, attempts = 0, resume = 'restart' }
+  jobs[id] = { id = id, key = P .. 'job:' .. id, attempt = '', size = 0, readers = readers, spec = spec, state = state }
+  call('HSET', jobs[id].key, 'spec', spec_json, 'size', '0', 'readers', readers, 'seen', now)
+  Job.save(jobs[id])
+  return jobs[id]
 end
 
 function Job.expire(job, at)
-  for _, kind in ipairs({ 'job:', 'out:', 'body:' }) do call('PEXPIREAT', P .. kind .. job.id, at) end
+  local out, body = P .. 'out:' .. job.id, P .. 'body:' .. job.id
+  if at <= now then return call('DEL', job.key, out, body) end
+  at = string.format('%.0f', at)
+  for _, key in ipairs({ job.key, out, body }) do call('PEXPIREAT', key, at) end
 end
 
 function Job.write()
   for job in pairs(changed_jobs) do
-    call('HSET', job.key, 'attempt', job.attempt, 'state', cjson.encode(job.state))
+    if not job.expires or job.expires > now then
+      call('HSET', job.key, 'attempt', job.attempt, 'state', cjson.encode(job.state))
+    end
     if job.expires then Job.expire(job, job.expires) end
   end
 end

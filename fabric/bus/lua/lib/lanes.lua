@@ -15,7 +15,8 @@ local GROUP, AHEAD = 'workers', 'ahead'
 local STAMP = 16 -- the width of the stamp that starts each member of `order` and `ahead`
 
 function Lane.id(spec)
-  return string.format('%s:%.0f:', spec.pool, spec.priority) .. spec.tenant
+  spec.lane = spec.lane or string.format('%s:%.0f:', spec.pool, spec.priority) .. spec.tenant
+  return spec.lane
 end
 
 function Lane.full(spec)
@@ -25,50 +26,54 @@ function Lane.full(spec)
 end
 
 local function take_turn(pool, id, lane, turn)
-  local order = P .. 'order:' .. pool
-  if lane.turn then call('ZREM', order, lane.turn .. id) end
+  if lane.turn then call('ZREM', P .. 'order:' .. pool, lane.turn .. id) end
   lane.turn = turn
-  if turn then call('ZADD', order, -lane.priority, turn .. id) end
+  if turn then call('ZADD', P .. 'order:' .. pool, -lane.priority, turn .. id) end
   Lane.put(id, lane)
 end
 
 local function count_unread(job, change)
-  local lane = Lane.get(job.lane)
+  local id = Lane.id(job.spec)
+  local lane = Lane.get(id)
   lane.unread = lane.unread + change
-  Lane.put(job.lane, lane)
-  if lane.unread == 0 then
-    take_turn(job.spec.pool, job.lane, lane, nil)
-  elseif not lane.turn then
-    take_turn(job.spec.pool, job.lane, lane, stamp())
-  end
+  Lane.put(id, lane)
+  if lane.unread == 0 then take_turn(job.spec.pool, id, lane, nil) end
   return lane
 end
 
+-- Appends a new job, which must then be given to a worker or told to `wait`.
 function Lane.push(job)
-  local stream = P .. 'lane:' .. job.lane
-  if not Lane.get(job.lane) then
-    call('XGROUP', 'CREATE', stream, GROUP, 0, 'MKSTREAM')
-    call('HSET', P .. 'lanes', job.lane, '{}') -- counts toward the limit from now on
-    local priority = string.format('%.0f', job.spec.priority) -- cjson would round it to 14 digits
-    Lane.put(job.lane, { tenant = job.spec.tenant, priority = priority, unread = 0, read = '0-0' })
+  local id, spec = Lane.id(job.spec), job.spec
+  local stream = P .. 'lane:' .. id
+  if not Lane.get(id) then
+    call('XGROUP', 'CREATE', stream, GROUP, '0', 'MKSTREAM')
+    call('HSET', P .. 'lanes', id, '{}') -- counts toward the limit from now on
+    local priority = string.format('%.0f', spec.priority) -- cjson would round it to 14 digits
+    Lane.put(id, { tenant = spec.tenant, priority = priority, unread = 0, read = '0-0' })
   end
   job.state.entry, job.state.age, job.state.unread = call('XADD', stream, '*', 'job', job.id), stamp(), true
   count_unread(job, 1)
 end
 
+function Lane.wait(job)
+  local id = Lane.id(job.spec)
+  if not Lane.get(id).turn then take_turn(job.spec.pool, id, Lane.get(id), stamp()) end
+end
+
 -- Makes the job's entry pending to a consumer. An unread job must be the first of its lane.
 local function hand(job, consumer)
-  local stream, state = P .. 'lane:' .. job.lane, job.state
+  local stream, state = P .. 'lane:' .. Lane.id(job.spec), job.state
   if state.unread then
-    call('XREADGROUP', 'GROUP', GROUP, consumer, 'COUNT', 1, 'STREAMS', stream, '>')
+    call('XREADGROUP', 'GROUP', GROUP, consumer, 'COUNT', '1', 'STREAMS', stream, '>')
     count_unread(job, -1).read, state.unread = state.entry, nil
   else
-    call('XCLAIM', stream, GROUP, consumer, 0, state.entry, 'JUSTID')
+    call('XCLAIM', stream, GROUP, consumer, '0', state.entry, 'JUSTID')
   end
 end
 
 local function leave_ahead(job)
-  if job.state.ahead then call('ZREM', P .. 'ahead:' .. job.spec.pool, job.state.age .. job.id) end
+  if not job.state.ahead then return end
+  call('ZREM', P .. 'ahead:' .. job.spec.pool, job.state.age .. job.id)
   job.state.ahead = nil
 end
 
@@ -85,13 +90,14 @@ function Lane.give(job, worker)
 end
 
 function Lane.remove(job)
-  local stream = P .. 'lane:' .. job.lane
+  local id = Lane.id(job.spec)
+  local stream = P .. 'lane:' .. id
   leave_ahead(job)
   if job.state.unread then count_unread(job, -1) else call('XACK', stream, GROUP, job.state.entry) end
   call('XDEL', stream, job.state.entry)
-  if Lane.get(job.lane).unread == 0 and call('XLEN', stream) == 0 then
+  if Lane.get(id).unread == 0 and call('XLEN', stream) == 0 then
     call('DEL', stream)
-    Lane.put(job.lane, false)
+    Lane.put(id, false)
   end
 end
 

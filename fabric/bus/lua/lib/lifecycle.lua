@@ -8,6 +8,7 @@
 -- once:HASH            the job that an idempotency key stands for
 -- quotas               hash: name -> unfinished jobs
 --#include pools
+--#include lanes
 --#include output
 
 local Life = {}
@@ -31,7 +32,16 @@ function Life.set_preemptible(job, preemptible)
   Job.save(job)
 end
 
-function Life.assign(job, seat)
+-- An attempt counts toward max_attempts from when it starts.
+function Life.start(job)
+  local state = job.state
+  if state.counted then return end
+  state.counted, state.attempts = true, state.attempts + 1
+  Job.save(job)
+end
+
+-- With a `brief` in its order, the worker starts the attempt without asking.
+function Life.assign(job, seat, brief)
   local state, worker, prefill = job.state, seat.worker, seat.prefill
   Lane.give(job, worker.id)
   Pool.count(job.spec.pool, -1, 1)
@@ -46,7 +56,8 @@ function Life.assign(job, seat)
     Worker.occupy(prefill, job, 1)
     Worker.tell(prefill.id, 'run', job.id, job.attempt)
   end
-  if not state.awaits_prefill then Worker.tell(worker.id, 'run', job.id, job.attempt) end
+  if brief then Life.start(job) end
+  if not state.awaits_prefill then Worker.tell(worker.id, 'run', job.id, job.attempt, brief) end
   if job.spec.preemptible and (state.yields or 0) < setting('max_yields') then Life.set_preemptible(job, true) end
   Job.save(job)
 end

@@ -3,7 +3,6 @@
 --#include warmth
 
 local Placement = {}
-local ANY = 2 ^ 63
 local SHUN = 5000 -- how long past its backoff a retry holds out for a worker that has not failed it
 local WARM_WAITERS = 16 -- per pool; each is looked at on every dispatch
 
@@ -46,7 +45,8 @@ local function allows(job, worker)
 end
 
 local function best_free(job, role, wanted)
-  return Pool.first(job.spec.pool, P .. 'free:' .. role, ANY, function(worker)
+  Worker.sort()
+  return Pool.first(job.spec.pool, P .. 'free:' .. role, nil, function(worker)
     return Worker.has_slot(worker) and wanted(worker)
   end)
 end

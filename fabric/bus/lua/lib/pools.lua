@@ -74,21 +74,20 @@ function Pool.served_by(id, worker)
   return call('SISMEMBER', P .. 'serves:' .. id, worker) == 1
 end
 
--- The first of a pool's workers in a sorted set, with a score under `below`, that is `wanted`.
+-- The first of a pool's workers in a sorted set, with a score under any `below`, that is `wanted`.
 -- The answer is nearly always among the first few, which spares intersecting two large sets.
 function Pool.first(id, ranking, below, wanted)
   local FEW = 8
-  local few = call('ZRANGE', ranking, '-inf', string.format('(%.0f', below), 'BYSCORE', 'LIMIT', 0, FEW)
-  local seen = {}
+  local highest = below and string.format('(%.0f', below) or '+inf'
+  local few = call('ZRANGE', ranking, '-inf', highest, 'BYSCORE', 'LIMIT', '0', FEW)
   for _, worker in ipairs(few) do
     if Pool.served_by(id, worker) and wanted(Worker.get(worker)) then return Worker.get(worker) end
-    seen[worker] = true
   end
   if #few < FEW then return nil end
   local all = call('ZINTER', 2, ranking, P .. 'serves:' .. id, 'WEIGHTS', 1, 0, 'WITHSCORES')
   for i = 1, #all, 2 do
-    if tonumber(all[i + 1]) >= below then break end
-    if not seen[all[i]] and wanted(Worker.get(all[i])) then return Worker.get(all[i]) end
+    if below and tonumber(all[i + 1]) >= below then break end
+    if not contains(few, all[i]) and wanted(Worker.get(all[i])) then return Worker.get(all[i]) end
   end
 end
 

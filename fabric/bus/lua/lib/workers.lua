@@ -15,8 +15,9 @@ function Worker.channel(id)
   return P .. 'worker:' .. id
 end
 
-function Worker.tell(id, order, job, attempt)
-  Mail.post(Worker.channel(id), cmsgpack.pack({ order, job, attempt }))
+-- Posts an `Order`: see fabric/bus/messages.py.
+function Worker.tell(id, verb, job, attempt, brief)
+  Mail.post(Worker.channel(id), '\148' .. cmsgpack.pack(verb, job, attempt) .. (brief or '\192'))
 end
 
 function Worker.draining(worker)
@@ -51,10 +52,22 @@ local COST = {
   ['round-robin'] = function(worker) return tonumber(worker.last or 0) end,
 }
 
+-- Its place among the free workers may have changed. However often, it is worked out once, by `sort`.
+local unsorted = {}
 function Worker.rank(worker)
-  local free = P .. 'free:' .. worker.role
-  if not Worker.has_slot(worker) then return call('ZREM', free, worker.id) end
-  call('ZADD', free, worker.role == 'prefill' and worker.volume or COST[setting('policy')](worker), worker.id)
+  unsorted[worker] = true
+end
+
+function Worker.sort()
+  for worker in pairs(unsorted) do
+    unsorted[worker] = nil
+    local free = P .. 'free:' .. worker.role
+    if Worker.has_slot(worker) then
+      call('ZADD', free, worker.role == 'prefill' and worker.volume or COST[setting('policy')](worker), worker.id)
+    else
+      call('ZREM', free, worker.id)
+    end
+  end
 end
 
 -- Takes (+1) or gives back (-1) one slot for a job.

@@ -10,6 +10,7 @@ from collections.abc import Callable
 
 import msgspec
 from aiohttp import web
+from aiohttp.http import HttpProcessingError
 
 from fabric.bus.api_keys import ApiKeys
 from fabric.client.caller import Caller
@@ -162,6 +163,11 @@ class _Connection(web.RequestHandler):
         if isinstance(exc, ConnectionError):  # the client left while its reply was draining
             return _CLOSE
         return super().handle_error(request, status, exc, message)
+
+    def log_exception(self, *args: object, **details: object) -> None:
+        """A body that cannot be decoded has had its 400, and is the client's own text."""
+        if not isinstance(details.get("exc_info"), web.RequestPayloadError | HttpProcessingError):
+            super().log_exception(*args, **details)
 
 
 class _Server(web.Server):

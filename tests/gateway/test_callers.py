@@ -8,8 +8,6 @@ from fabric.testing import read
 from tests.gateway.web import CHAT, DONE, chat, delta, streamed, text
 from tests.support import until
 
-pytestmark = pytest.mark.redis
-
 SITE = {"engine": {"slots": 2}, "worker": ["--capacity", 2]}
 
 

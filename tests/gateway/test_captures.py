@@ -9,8 +9,6 @@ from fabric import routes
 from tests import captures
 from tests.gateway.web import DETACH, ONCE, events, payloads
 
-pytestmark = pytest.mark.redis
-
 
 def cut(body, seed):
     chance = random.Random(seed)

@@ -13,8 +13,6 @@ import pytest
 from fabric.testing import read
 from tests.gateway.web import CHAT, DONE, ONCE, SSE, chat, data, delta, form, reply_on, streamed, text, typed
 
-pytestmark = pytest.mark.redis
-
 NAMES = ["m", "org/name:latest", "two words", "{braces}", "modèle-模型"]
 SITE = {
     "engine": {"models": NAMES, "kind": "ollama"},

@@ -8,8 +8,6 @@ import pytest
 from fabric.testing import read
 from tests.gateway.web import DETACH, DONE, ONCE, SSE, chat, data, delta, events, payloads, streamed, text
 
-pytestmark = pytest.mark.redis
-
 STOP = delta("stop")
 USAGE = {"usage": {"prompt_tokens": 2, "completion_tokens": 3}}
 TIDY = delta(content="né") + delta(content="😀") + STOP + DONE

@@ -1,0 +1,3 @@
+apiVersion: 1
+providers:
+  - {name: fabric, type: file, options: {path: /etc/fabric/dashboards}}

@@ -58,7 +58,8 @@ def parse(redis: str | Redis | RedisCluster | None, name: str | None = None) -> 
     elif isinstance(redis, str | None):
         address = _parse_url((redis or os.environ.get("FABRIC_REDIS_URL") or DEFAULT_URL).strip())
     else:
-        raise InvalidRequest(f"Give a Redis URL or a redis.asyncio client, not a {type(redis).__name__}.")
+        given = f"{type(redis).__module__}.{type(redis).__name__}".removeprefix("builtins.")
+        raise InvalidRequest(f"Give a Redis URL or a redis.asyncio client, not a {given}.")
     if name:
         address.options["client_name"] = re.sub(r"[^!-~]", "_", name)  # Redis allows nothing else
     return address

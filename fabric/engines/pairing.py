@@ -74,9 +74,8 @@ async def find(engine: Discovery, host: str, role: Role, overrides: Mapping[str,
         told = {"host": host, "bootstrap_port": info.get("disaggregation_bootstrap_port")}
         peer = _read(_SGLangPeer, told, overrides)
         tags = _sglang_tags(peer, role, info)
-    elif provider == "fastdeploy":
-        info = await engine.document("/register_info")
-        peer = _read(_FastDeployPeer, info | {"host": info.get("host_ip") or host}, overrides)
+    elif provider == "fastdeploy":  # it tells these only to its own router
+        peer = _read(_FastDeployPeer, {"host": host}, overrides)
         tags = _fastdeploy_tags(peer, role)
     else:
         raise InvalidRequest(f"--role {role} needs vLLM, SGLang or FastDeploy, and this engine is {provider}")
@@ -116,8 +115,7 @@ def _read(kind: type[P], told: Mapping[str, object], overrides: Mapping[str, str
         raise InvalidRequest(f"The engine does not tell what its peer needs. Give {flags}")
     for name, value in values.items():
         if get_origin(fields[name].type) is list:
-            items = value if isinstance(value, list) else str(value).split(",")
-            values[name] = [word for item in items if (word := str(item).strip())]
+            values[name] = str(value).replace(",", " ").split()
     try:
         return msgspec.convert(values, kind, strict=False)
     except msgspec.ValidationError as error:

@@ -10,7 +10,7 @@ from fabric.engines.call import Leg
 from fabric.errors import InvalidRequest
 from fabric.testing import read
 from tests.engines.wire import attempt, chat, document
-from tests.support import until
+from tests.support import free_port, until
 from tests.support.rig import Rig
 
 
@@ -27,7 +27,7 @@ def peer_of(engine):
 
 
 def start(rig, kind, role, *flags, **settings):
-    engine = rig.engine(kind=kind, role=role, name=role, **settings)
+    engine = rig.engine(kind=kind, role=role, name=role, link_port=free_port(), **settings)
     peer = [f"--peer={key}={value}" for key, value in peer_of(engine).items()]
     engine.worker = rig.worker(engine, "--name", role, "--role", role, "--capacity", 1, *peer, *flags)
     return engine

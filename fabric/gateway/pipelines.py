@@ -26,6 +26,7 @@ from fabric.errors import BusUnavailable, FabricError, InvalidRequest
 from fabric.gateway.source import Opener, Source
 from fabric.jobs import Head, JobOptions, Request
 from fabric.pipeline import Outputs, Pipeline, StepFailed
+from fabric.pipeline.links import BLACK_LIST
 from fabric.pipeline.results import Data
 
 RUN_SECONDS = 3600  # as for an attached job
@@ -124,7 +125,7 @@ class _Completion:
 
     async def whole(self) -> AsyncGenerator[bytes, None]:
         outputs = await self._pipeline.arun(self._inputs, **self._keywords)
-        message: Data = {**self._role, "content": outputs.text}
+        message: Data = {**self._role, "content": outputs.text or _wordless(outputs)}
         if reasoning := _gather(outputs, "reasoning", str):
             message["reasoning_content"] = "".join(reasoning)
         if calls := _gather(outputs, "tool_calls", dict):
@@ -147,6 +148,8 @@ class _Completion:
             outputs = await parts.result()
         for texts in held.values():
             yield self._delta({"content": "\n\n" + "".join(texts)})
+        if wordless := _wordless(outputs):
+            yield self._delta({"content": wordless})
         if calls := _gather(outputs, "tool_calls", dict):
             yield self._delta({"tool_calls": [call | {"index": index} for index, call in enumerate(calls)]})
         yield self._delta({}, _finish_reason(outputs))
@@ -162,6 +165,15 @@ class _Completion:
     def _json(self, kind: str, **fields: object) -> bytes:
         head = {"id": self.id, "object": kind, "created": self._created, "model": self._pipeline.name}
         return bodies.encode(head | fields)
+
+
+def _wordless(outputs: Outputs) -> str:
+    """The final outputs as JSON if none has a text, lest the answer be empty with no word of why."""
+    final = outputs.final
+    if any(isinstance(output.get("text"), str) or "tool_calls" in output for output in final.values()):
+        return ""
+    shown = {step: {k: v for k, v in output.items() if k != BLACK_LIST} for step, output in final.items()}
+    return msgspec.json.encode(shown, enc_hook=str).decode() if any(shown.values()) else ""
 
 
 def _gather(outputs: Outputs, key: str, kind: type) -> list[Any]:

@@ -25,3 +25,4 @@ def counting(letter):
 
 guarded = fabric.Pipeline().add("guard", guard).add("llm", Model("m", priority=99)).flow_to("guard", "llm")
 forked = fabric.Pipeline().add("a", counting("a")).add("b", counting("b"))
+wordless = fabric.Pipeline().add("count", lambda inputs: {"letters": len(inputs["text"]), "raw": b"\xff"})

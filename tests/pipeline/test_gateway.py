@@ -24,7 +24,7 @@ def gateway(shared):
         "acme": shared.cli("keys", "create", "acme").stdout.strip(),
         "small": shared.cli("keys", "create", "small", "--max-jobs", 1).stdout.strip(),
     }
-    flags = "--pipeline", f"guarded={SERVED}:guarded", "--pipeline", f"forked={SERVED}:forked"
+    flags = [f"--pipeline={name}={SERVED}:{name}" for name in ("guarded", "forked", "wordless")]
     gateway = shared.gateway(*flags, env=ENV)
     gateway.keys = keys
     return gateway
@@ -53,7 +53,7 @@ def start(api, **options):
 
 
 def test_it_is_listed_as_a_model(api):
-    assert {model.id for model in api.models.list()} == {"m", "guarded", "forked"}
+    assert {model.id for model in api.models.list()} == {"m", "guarded", "forked", "wordless"}
 
 
 @either_way
@@ -87,6 +87,12 @@ def test_a_guardrails_text_is_the_answer(api, engine, streamed, content):
 @either_way
 def test_two_final_steps_do_not_talk_over_each_other(api, streamed):
     assert ask(api, "hi", streamed=streamed, model="forked").choices[0].message.content == "a0a1a2\n\nb0b1b2"
+
+
+@either_way
+def test_final_outputs_with_no_text_are_given_as_json(api, streamed):
+    content = ask(api, "hi", streamed=streamed, model="wordless").choices[0].message.content
+    assert json.loads(content) == {"count": {"letters": 2, "raw": "/w=="}}
 
 
 @pytest.mark.parametrize(("headers", "priority"), [({"X-Fabric-Priority": "-4"}, -4), ({}, 0)])

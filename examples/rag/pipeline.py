@@ -45,6 +45,10 @@ def main():
         help="a UTF-8 text file, with a blank line between passages",
     )
     args = parser.parse_args()
+    try:
+        Path(args.documents).read_text("utf-8-sig")
+    except (OSError, UnicodeError) as error:
+        sys.exit(f"Cannot read {args.documents} as UTF-8 text: {error}")
 
     with private_fabric(["examples.rag.services", args.documents], POOLS) as client:
         print(f"Question: {args.question}", file=sys.stderr)

@@ -38,6 +38,8 @@ def main():
     parser.add_argument("question", nargs="?", default="Why is the sky blue?")
     parser.add_argument("--output", type=Path, default="answer.wav", help="by default answer.wav")
     args = parser.parse_args()
+    if args.output.is_dir() or not args.output.parent.is_dir():
+        sys.exit(f"--output must name a file in a folder that exists, not {args.output}")
 
     with private_fabric(["examples.voice.services"], POOLS) as client:
         began, written, spoken = time.monotonic(), 0, []

@@ -11,6 +11,10 @@ def command(
     max_tokens: Annotated[
         int, typer.Option(envvar="FABRIC_MAX_TOKENS", min=1, help="The answer's limit.")
     ] = 300,
+    redis: Annotated[
+        str | None,
+        typer.Option(envvar="FABRIC_REDIS_URL", metavar="URL", help="Not used: the demo runs its own."),
+    ] = None,
 ) -> None:
     """Stream a real model's answer, and kill its worker halfway.
 

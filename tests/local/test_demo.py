@@ -34,7 +34,9 @@ def demo(*arguments, **env):
 
 def test_the_answer_survives_its_worker_and_is_alone_on_stdout():
     elsewhere = {"FABRIC_REDIS_URL": f"redis://127.0.0.1:{free_port()}", "FABRIC_MODEL": "x"}
-    with demo("--max-tokens", "100", FABRIC_NAMESPACE="mine", **elsewhere) as (process, family):
+    with demo(
+        "--max-tokens", "100", "--redis", elsewhere["FABRIC_REDIS_URL"], FABRIC_NAMESPACE="mine", **elsewhere
+    ) as (process, family):
         answer = process.stdout.read(1)
         assert family.members("-server")
         answer, progress = answer + process.stdout.read(), process.stderr.read()

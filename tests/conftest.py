@@ -19,7 +19,6 @@ _FAILED = pytest.StashKey[bool]()
 
 
 def pytest_configure(config):
-    config.addinivalue_line("markers", "redis: uses the rig (added by itself)")
     config.addinivalue_line("markers", "standalone: treats the rig's Redis as one server, so not for Cluster")
     # No test may reach a fabric or a collector that the developer has configured for real work.
     for name in list(os.environ):
@@ -27,12 +26,8 @@ def pytest_configure(config):
             del os.environ[name]
 
 
-@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """Before `-m` is applied."""
     for item in items:
-        if "rig" in item.fixturenames:
-            item.add_marker("redis")
         if item.get_closest_marker("real"):
             item.add_marker(pytest.mark.timeout(900))  # the first of them waits for the downloads
         if ON_CLUSTER and item.get_closest_marker("standalone"):
@@ -54,9 +49,10 @@ def pytest_make_collect_report():
 def pytest_runtest_makereport(item):
     """Shows a failed test's processes' logs."""
     report = _without_skip((yield))
-    if report.failed and (rig := (item.funcargs or {}).get("rig")):
+    if report.failed:
         item.stash[_FAILED] = True
-        for log in sorted(rig.folder.rglob("*.log")):
+        rigs = [value for value in (item.funcargs or {}).values() if isinstance(value, Rig)]
+        for log in sorted(log for rig in rigs for log in rig.folder.rglob("*.log")):
             report.sections.append((log.name, log.read_text(errors="replace")[-3000:]))
     return report
 

@@ -94,8 +94,9 @@ def test_the_proxy_blackholes_mends_and_cuts(proxied):
     ids=["test", "module"],
 )
 def test_a_strict_run_fails_on_a_skip(rig, test):
-    (rig.folder / "test_it.py").write_text(f"import pytest\n{test}\ndef test_other(): pass")
-    argv = [sys.executable, "-m", "pytest", "-p", "tests.conftest", "test_it.py"]
+    (rig.folder / "test_it.py").write_text(f"import pytest\n{test}")
+    (rig.folder / "test_other.py").write_text("def test(): pass")
+    argv = [sys.executable, "-m", "pytest", "-p", "tests.conftest"]
     env = {"PYTHONPATH": str(Path(__file__).parents[2]), "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
     lenient, strict = (rig.process(*argv, env=env | {"FABRIC_TEST_STRICT": value}) for value in ("", "1"))
     assert lenient.wait() == 0

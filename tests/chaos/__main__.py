@@ -11,6 +11,7 @@ from pathlib import Path
 
 import uvloop
 
+from tests.chaos import faults
 from tests.chaos.fleet import TOPOLOGIES, Fleet
 from tests.chaos.run import Run
 from tests.support.leaks import assert_no_leaks
@@ -25,15 +26,17 @@ def main():
     parser.add_argument("--faults", type=int, default=100, help="(%(default)s)")
     parser.add_argument("--seed", type=int, default=0, help="fixes the jobs and the faults, but not timing")
     parser.add_argument("--redis", choices=TOPOLOGIES, default="single")
+    parser.add_argument("--only", default="", metavar="WORDS", help="only the faults with this in their name")
     asked = parser.parse_args()
 
-    folder, began = Path(tempfile.mkdtemp(prefix="fabric-chaos-")), time.monotonic()
+    folder = Path(tempfile.mkdtemp(prefix="fabric-chaos-"))
     say(f"The logs are in {folder}, and stay there if the run fails.")
     with contextlib.ExitStack() as stack:
         rig = Rig(folder)
         stack.callback(rig.close, check_leaks=False)
         fleet = Fleet(rig, asked.redis, pair_kind=("vllm", "sglang")[asked.seed % 2])
-        report = uvloop.run(Run(fleet, asked.seed, asked.jobs, asked.faults, say).run())
+        drawn, began = faults.draw(fleet, asked.seed, asked.faults, asked.only), time.monotonic()
+        report = uvloop.run(Run(fleet, asked.seed, asked.jobs, drawn, say).run())
         if not report.broken:
             report.broken += leaks(fleet)
 

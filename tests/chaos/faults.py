@@ -52,9 +52,11 @@ class Fault:
         return self.began <= ended and began <= self.ended + AFTERMATH
 
 
-def draw(fleet, seed, count):
+def draw(fleet, seed, count, only=""):
     """Dealt from shuffled decks of every kind, so that none is left out of a run that has room for all."""
-    dice, deck = random.Random(f"{seed} faults"), _kinds(fleet)
+    dice, kinds = random.Random(f"{seed} faults"), _kinds(fleet)
+    if not (deck := [kind for kind in kinds if only.lower() in kind[0].lower()]):
+        raise SystemExit(f"No fault's name has {only!r}. They are: {', '.join(kind[0] for kind in kinds)}.")
     decks = itertools.chain.from_iterable(dice.sample(deck, len(deck)) for _ in itertools.count())
     return [
         Fault(name, harm, dice.choice(members), act, dice.uniform(0.1, 1.5 * HEARTBEAT_TTL))

@@ -6,13 +6,14 @@ import functools
 import itertools
 import operator
 import time
+import traceback
 from dataclasses import dataclass, field
 
 import aiohttp
 
 import fabric
 from fabric.client.caller import Caller
-from tests.chaos import faults, promises
+from tests.chaos import promises
 from tests.chaos.callers import HttpCaller, SdkCaller, Story, persist
 from tests.chaos.faults import Harm
 from tests.chaos.plans import TIMEOUT, Plan
@@ -23,6 +24,8 @@ CALLERS = 64  # more than the fleet has slots, so that jobs queue and preempt
 FAULTS_AT_ONCE = 3
 SECOND_READING_AFTER = 2.0
 LEAST_DONE = 0.6
+PATHS = ("answers with a seam", "preemptions")
+"""A short run goes on until it has reached these."""
 
 
 @dataclass
@@ -37,10 +40,10 @@ class Report:
 class Run:
     """Stops at the first broken promise."""
 
-    def __init__(self, fleet, seed, jobs, fault_count, say):
+    def __init__(self, fleet, seed, jobs, drawn_faults, say):
         self.report = Report()
         self._fleet, self._seed, self._jobs, self._say = fleet, seed, jobs, say
-        self._faults = faults.draw(fleet, seed, fault_count)
+        self._faults = drawn_faults
         self._numbers = itertools.count()
         self._raging = True
         self._began = time.monotonic()
@@ -83,7 +86,8 @@ class Run:
 
     async def _call(self):
         """Jobs keep coming until the last fault is mended, so there may be more than were asked for."""
-        while (number := next(self._numbers)) < self._jobs or self._raging:
+        while (number := next(self._numbers)) < self._jobs or self._raging or self._unreached():
+            expect(number < self._jobs + 5000 or self._raging, f"the run had no {self._unreached()}")
             story = Story(Plan.draw(self._seed, number))
             await self._judge(story, self._live)
             if story.plan.detached and story.ending != "job_not_found":
@@ -95,9 +99,10 @@ class Run:
         try:
             async with asyncio.timeout(TIMEOUT + 15):
                 await check(story)
-        except (Broken, TimeoutError) as error:
+        except Exception as error:
             when = f"begun at {self._clock(story.began)}, {len(story.events)} events"
-            raise Broken(f"{story.job} ({when}): {str(error) or 'it hangs'}. {story.plan}") from None
+            what = {Broken: str(error), TimeoutError: "it hangs"}.get(type(error), traceback.format_exc())
+            raise Broken(f"{story.job} ({when}): {what}. {story.plan}") from None
 
     async def _live(self, story):
         await (self._sdk if story.plan.gateway is None else self._http).run(story)
@@ -139,16 +144,17 @@ class Run:
         for site in self._fleet.sites:
             site.collect()
             expect(site.peak <= site.capacity, f"engine {site.name} had {site.peak} calls, over its capacity")
-            self.report.seen["prefill/decode transfers"] += site.transfers * (
-                site.engine.settings.role == "decode"
-            )
+            if site.engine.settings.role == "decode":
+                self.report.seen["prefill/decode transfers"] += site.transfers
         for member in (*self._fleet.sites, *self._fleet.gateways):
             expect(member.process.running, f"{member.name} died of its own accord")
             expect("Traceback" not in member.process.log, f"{member.name} logged a traceback")
-        for path in ("answers with a seam", "preemptions", "prefill/decode transfers"):
-            expect(self.report.seen[path], f"the run had no {path}; make it longer")
+        expect(self.report.seen["prefill/decode transfers"], "the run had no prefill/decode transfers")
         endings = self.report.endings
         expect(endings["done"] >= LEAST_DONE * endings.total(), "too few jobs were done to prove anything")
+
+    def _unreached(self):
+        return next((path for path in PATHS if not self.report.seen[path]), None)
 
     def _harms_since(self, began):
         now = time.monotonic()

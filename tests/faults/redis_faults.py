@@ -2,12 +2,24 @@
 
 import contextlib
 
+from tests.support import until
 from tests.support.topologies import Cluster
 
 
 def primary_of(redis):
     """The server that holds shard 0."""
     return redis.primary() if isinstance(redis, Cluster) else getattr(redis, "primary", redis)
+
+
+def replica_of(redis):
+    [(_, port, _)] = primary_of(redis).client.role()[2]
+    return next(node for node in redis.nodes if node.port == int(port))
+
+
+def await_replica(redis):
+    """Waits until it has all that was written by now."""
+    written, replica = primary_of(redis).client.role()[1], replica_of(redis)
+    until(lambda: replica.client.role()[4] >= written)
 
 
 def drop_connections(redis):
@@ -18,9 +30,8 @@ def drop_connections(redis):
 @contextlib.contextmanager
 def doomed_writes(redis):
     """The primary's replica hears nothing of what happens in the block, at whose end the primary dies."""
-    primary = primary_of(redis)
-    [(_, port, _)] = primary.client.role()[2]
-    replica = next(node for node in redis.nodes if node.port == int(port))
+    primary, replica = primary_of(redis), replica_of(redis)
+    await_replica(redis)
     replica.client.config_set("masterauth", "wrong")  # so that it cannot connect again
     primary.client.client_kill_filter(_type="replica")
     try:

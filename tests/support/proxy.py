@@ -38,13 +38,13 @@ class Proxy:
         self._refusing = False
         self._portal.call(self._flowing.set)
 
-    def swallow_reply(self, to: bytes = b"") -> threading.Event:
-        """The next request that holds `to` arrives, but its reply is lost with the connection.
+    def swallow_reply(self, to: bytes = b"", *, hang_up=True) -> threading.Event:
+        """The next request that holds `to` arrives, but its reply is lost, with the connection or alone.
 
         The event is set once that has happened.
         """
         swallowed = threading.Event()
-        self._trap = (to, swallowed)
+        self._trap = (to, swallowed, hang_up)
         return swallowed
 
     def close(self):
@@ -57,18 +57,22 @@ class Proxy:
             writer.transport.abort()
 
     async def _accept(self, requests, to_client):
-        swallowed = None
+        swallowed = hang_up = None
 
         def watch(request):
-            nonlocal swallowed
+            nonlocal swallowed, hang_up
             if self._trap and self._trap[0] in request:
-                (_, swallowed), self._trap = self._trap, None
+                (_, swallowed, hang_up), self._trap = self._trap, None
+            return request
 
         def spring(reply):
             # After NOSCRIPT nothing has run yet: the reply worth losing is the one to the repeat.
-            if swallowed and not reply.startswith(b"-NOSCRIPT"):
-                swallowed.set()
+            if not swallowed or reply.startswith(b"-NOSCRIPT"):
+                return reply
+            swallowed.set()
+            if hang_up:
                 raise ConnectionResetError
+            return b""
 
         # asyncio 3.11 logs an error for a handler that ends cancelled.
         with contextlib.suppress(OSError, asyncio.CancelledError), self._holding(to_client):
@@ -88,11 +92,10 @@ class Proxy:
             self._writers.remove(writer)
             writer.close()
 
-    async def _pump(self, reader, writer, inspect):
+    async def _pump(self, reader, writer, sift):
         with contextlib.closing(writer), contextlib.suppress(OSError):
             while data := await reader.read(1 << 16):
                 await self._flowing.wait()
-                inspect(data)
-                writer.write(data)
+                writer.write(sift(data))
                 await writer.drain()
             await self._flowing.wait()

@@ -1,0 +1,116 @@
+"""Many jobs and many workers, played by hand against the scripts."""
+
+import asyncio
+
+import pytest
+
+from fabric.bus import calling, working
+from fabric.bus.batcher import MAX_ITEMS
+from fabric.bus.keys import new_job_id
+from fabric.bus.messages import News
+from fabric.bus.shard import encode
+from tests.support import eventually
+from tests.support.stage import Stage, submission
+
+pytestmark = [pytest.mark.standalone, pytest.mark.timeout(600)]
+
+STEPS = 200
+DONE = encode(News(kind="done"))
+
+
+@pytest.fixture
+async def stage(rig):
+    async with Stage(rig.url) as stage:
+        yield stage
+
+
+async def submit_many(stage, count, **options):
+    one = submission(**options)
+    for first in range(0, count, MAX_ITEMS):
+        jobs = [one._replace(job=new_job_id(0)) for _ in range(min(MAX_ITEMS, count - first))]
+        await calling.submit(stage.shard, "", jobs)
+
+
+async def sweep_in_steps(stage, left):
+    """Sweeps until `left()` is 0, and returns the most that one call took off it."""
+    most, before = 0, left()
+    while before:
+        if not await calling.sweep(stage.shard):
+            await asyncio.sleep(0.02)
+        most, before = max(most, before - left()), left()
+    return most
+
+
+async def test_20_000_jobs_time_out_in_bounded_steps(rig, stage):
+    await submit_many(stage, 20_000, timeout=3600, keep=0)
+    redis, prefix = rig.redis.client, stage.shard.prefix
+    # The hour passes.
+    age = """for _, id in ipairs(redis.call('ZRANGE', KEYS[1] .. 'due', 0, -1)) do
+        local key = KEYS[1] .. 'job:' .. id
+        local spec = string.gsub(redis.call('HGET', key, 'spec'), '"timeout":3600000', '"timeout":1')
+        redis.call('HSET', key, 'spec', spec)
+        redis.call('ZADD', KEYS[1] .. 'due', 0, id)
+    end"""
+    redis.eval(age, 1, prefix)
+    assert await sweep_in_steps(stage, lambda: redis.zcard(f"{prefix}due")) == STEPS
+    assert not redis.keys(f"{prefix}job:*")
+
+
+async def test_20_000_orphans_go_back_in_bounded_steps(rig, stage):
+    worker = await stage.worker(capacity=20_000)
+    await submit_many(stage, 20_000, keep=0)
+    redis, prefix = rig.redis.client, stage.shard.prefix
+    assert redis.hlen(f"{prefix}running:{worker.id}") == 20_000
+    redis.delete(f"{prefix}alive:{worker.id}")
+    redis.hdel(f"{prefix}shard", "grace", "beaten")
+    assert await sweep_in_steps(stage, lambda: redis.hlen(f"{prefix}running:{worker.id}")) == STEPS
+    [model] = (await stage.caller.fleet()).models
+    assert (model.queued, model.running) == (20_000, 0)
+    redis.flushall()  # quicker than the rig's cancelling them
+
+
+async def test_100_000_jobs_and_1_000_restarts_leave_nothing_behind(rig, stage):
+    redis, prefix = rig.redis.client, stage.shard.prefix
+
+    async def one_life(number):
+        worker = await stage.worker(capacity=100)
+        await submit_many(stage, 100, keep=0, tenant=f"tenant-{number}" if number % 2 else "default")
+        ends = [(job, attempt, 0, b"text", DONE, b"", b"") for job, attempt in (await worker.jobs()).items()]
+        assert len(ends) == 100
+        assert not await working.flush(stage.shard, worker.id, ends)
+        if number % 3:
+            await working.depart(stage.shard, worker.id)
+        else:
+            redis.delete(f"{prefix}alive:{worker.id}")
+
+    async def at_rest():
+        async def swept():
+            redis.hdel(f"{prefix}shard", "grace", "beaten")
+            await calling.sweep(stage.shard)
+            return not redis.exists(f"{prefix}workers", f"{prefix}pools")
+
+        await eventually(swept)
+        return {key: redis.memory_usage(key, samples=0) for key in redis.keys("*")}
+
+    await one_life(0)
+    before = await at_rest()
+    for number in range(1, 1001):
+        await one_life(number)
+    after = await at_rest()
+    assert after.keys() == before.keys()
+    assert sum(after.values()) < sum(before.values()) + 1024
+
+
+async def test_a_lane_that_never_empties_keeps_no_consumer_of_a_worker_that_is_gone(rig, stage):
+    await submit_many(stage, 21)
+    for _ in range(20):
+        worker = await stage.worker()
+        await worker.end(*await worker.jobs())
+        await working.depart(stage.shard, worker.id)
+    [lane] = rig.redis.client.keys("*:lane:*")
+
+    async def tidied():
+        await calling.sweep(stage.shard)
+        return [each["name"] for each in rig.redis.client.xinfo_consumers(lane, "workers")] == [b"ahead"]
+
+    await eventually(tidied)

@@ -87,11 +87,11 @@ class ShardSettings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tru
     policy: Policy = "fastest"
     warm_wait: Annotated[float, Meta(ge=0, le=60)] = 0.25
     """Seconds that a job may wait for the worker whose cache holds its conversation."""
-    max_yields: Annotated[int, Meta(ge=0)] = 3
-    max_queued: Annotated[int, Meta(ge=1)] = 100_000
+    max_yields: Annotated[int, Meta(ge=0, le=10**9)] = 3
+    max_queued: Annotated[int, Meta(ge=1, le=10**9)] = 100_000
     """Waiting jobs in one lane."""
-    max_lanes: Annotated[int, Meta(ge=1)] = 10_000
-    caller_grace: Annotated[float, Meta(gt=0)] = 30
+    max_lanes: Annotated[int, Meta(ge=1, le=10**9)] = 10_000
+    caller_grace: Annotated[float, Meta(gt=0, le=86_400)] = 30
     """Seconds that the vanished caller of an attached job has to come back."""
 
 

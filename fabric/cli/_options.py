@@ -13,5 +13,5 @@ RedisUrl = Annotated[
         help="Where Redis is.  [default: redis://127.0.0.1:6379]",
     ),
 ]
-AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+AsJson = Annotated[bool, typer.Option("--json", envvar="FABRIC_JSON", help="Print JSON.")]
 JsonLogs = Annotated[bool, typer.Option("--json-logs", envvar="FABRIC_JSON_LOGS", help="Log JSON lines.")]

@@ -13,7 +13,7 @@ from fabric.fleet import Policy, ShardSettings
 
 
 def _setting(metavar: str, help: str) -> Any:
-    """It has no variable: one left in a shell would turn a look at the settings into a change."""
+    """Its variable is this command's own, so that a worker's FABRIC_SHARD changes nothing here."""
     return typer.Option(metavar=metavar, help=help)
 
 

@@ -19,7 +19,7 @@ def command(
     wait: Annotated[bool, typer.Option("--wait", help="Return once its last job has ended.")] = False,
     redis: RedisUrl = None,
 ) -> None:
-    """Give a worker no new jobs. Those that it has go on."""
+    """Give a worker no new jobs. Those that can continue elsewhere move, and it finishes the rest."""
     if undo and wait:
         raise InvalidRequest("--wait is for draining, so it does not go with --undo.")
     ask(redis, lambda caller: _drain(caller, worker, undo, wait))

@@ -5,6 +5,7 @@ import collections
 import contextlib
 import itertools
 import math
+import os
 import signal
 import sys
 import time
@@ -42,7 +43,7 @@ def command(
     ] = None,
     redis: RedisUrl = None,
 ) -> None:
-    """Watch models, queues, workers and token rates. Ctrl-C ends it."""
+    """Watch models, queues, workers and token rates. Q or Ctrl-C ends it."""
     if not 0.05 <= interval <= 3600:
         raise InvalidRequest("--interval is from 0.05 to 3600 seconds.")
     with contextlib.suppress(KeyboardInterrupt):
@@ -81,8 +82,34 @@ def _screen() -> Iterator[Draw]:
         live.update(text, refresh=True)
 
     signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))  # to restore the terminal
-    with Live(screen=True, auto_refresh=False) as live:
+    with _keyboard(), Live(screen=True, auto_refresh=False) as live:
         yield draw
+
+
+@contextlib.contextmanager
+def _keyboard() -> Iterator[None]:
+    """Keeps typing off the screen, and makes Q a Ctrl-C."""
+    if sys.platform == "win32" or not sys.stdin.isatty():
+        yield
+        return
+    import termios
+    import tty
+
+    def on_keys() -> None:
+        keys = os.read(keyboard, 1024)
+        if not keys or b"q" in keys.lower():  # nothing to read means that the terminal is gone
+            loop.remove_reader(keyboard)
+            signal.raise_signal(signal.SIGINT)
+
+    keyboard, loop = sys.stdin.fileno(), asyncio.get_running_loop()
+    before = termios.tcgetattr(keyboard)
+    tty.setcbreak(keyboard)
+    loop.add_reader(keyboard, on_keys)
+    try:
+        yield
+    finally:
+        loop.remove_reader(keyboard)
+        termios.tcsetattr(keyboard, termios.TCSAFLUSH, before)
 
 
 class View:

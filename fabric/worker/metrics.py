@@ -1,5 +1,6 @@
 """Serves a process's workers' metrics."""
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from prometheus_client import CollectorRegistry, ProcessCollector, start_http_server
@@ -15,15 +16,21 @@ class _Gauges(Collector):
         self._workers = workers
 
     def collect(self) -> Iterator[GaugeMetricFamily]:
-        ready = GaugeMetricFamily("fabric_worker_ready", "Whether it takes jobs.", labels=["worker"])
-        running = GaugeMetricFamily("fabric_worker_running_jobs", "Jobs that it has.", labels=["worker"])
-        capacity = GaugeMetricFamily("fabric_worker_capacity", "Its slots.", labels=["worker"])
+        ready, running, capacity = Counter[str](), Counter[str](), Counter[str]()  # names can repeat
         for worker in self._workers:
             joined = worker.joined.is_set()
-            ready.add_metric([worker.name], joined and worker.state == "ready")
-            running.add_metric([worker.name], len(worker.runner.active))
-            capacity.add_metric([worker.name], worker.offer.capacity if joined else 0)
-        yield from (ready, running, capacity)
+            ready[worker.name] += joined and worker.state == "ready"
+            running[worker.name] += len(worker.runner.active)
+            capacity[worker.name] += worker.offer.capacity if joined else 0
+        for name, meaning, totals in (
+            ("fabric_worker_ready", "Whether it takes jobs.", ready),
+            ("fabric_worker_running_jobs", "Jobs that it has.", running),
+            ("fabric_worker_capacity", "Its slots.", capacity),
+        ):
+            gauge = GaugeMetricFamily(name, meaning, labels=["worker"])
+            for label, total in totals.items():
+                gauge.add_metric([label], total)
+            yield gauge
 
 
 def serve(registry: CollectorRegistry, workers: Sequence[Worker], host: str, port: int) -> None:
@@ -31,5 +38,5 @@ def serve(registry: CollectorRegistry, workers: Sequence[Worker], host: str, por
     ProcessCollector(registry=registry)
     try:
         start_http_server(port, host, registry)
-    except OSError as error:
-        raise InvalidRequest(f"Cannot serve metrics on {host}:{port}: {error.strerror}.") from None
+    except (OSError, UnicodeError) as error:
+        raise InvalidRequest(f"Cannot serve metrics on {host}:{port}: {error}.") from None

@@ -5,7 +5,7 @@ import re
 import tomllib
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self, get_origin
+from typing import Annotated, Any, Literal, Self, get_args, get_origin
 
 import msgspec
 from msgspec import Meta, Struct
@@ -89,10 +89,14 @@ class WorkerSettings(Struct, frozen=True, kw_only=True):
         if "engine" not in clean:
             raise InvalidRequest(f"{where}Say where the engine is, as in --engine http://127.0.0.1:8000.")
         try:
+            msgspec.json.encode(clean)  # bytes that the shell's locale could not decode fail here
             return msgspec.convert(clean, cls)
         except msgspec.ValidationError as error:
             problem, _, path = str(error).partition(" - at `$.")
-            raise InvalidRequest(f"{where}Bad {path.rstrip('`').replace('_', '-')}: {problem}.") from None
+            name, problem = path.rstrip("`"), problem.replace(" | null", "")
+            if get_origin(fields.get(name)) is Literal:
+                problem = f"It is one of {', '.join(get_args(fields[name]))}"
+            raise InvalidRequest(f"{where}Bad {name.replace('_', '-')}: {problem}.") from None
         except UnicodeError:
             raise InvalidRequest(f"{where}A setting is not valid Unicode text.") from None
         except InvalidRequest as error:

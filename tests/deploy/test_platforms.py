@@ -22,6 +22,7 @@ from tests.support.ports import free_port
 from tests.support.waiting import until
 
 pytestmark = pytest.mark.timeout(600)  # the first run fetches the tools
+on_linux = pytest.mark.skipif(sys.platform != "linux", reason="the tool runs only on Linux")
 
 SCRAPED = {
     (name, lookup["port"])
@@ -42,6 +43,7 @@ def pod(name):
     return spec, {container["name"]: container for container in spec["containers"]}
 
 
+@on_linux
 def test_a_real_api_server_accepts_the_manifests(rig):
     store, peer, port = (free_port() for _ in range(3))
     etcd = f"http://127.0.0.1:{store}"
@@ -147,7 +149,7 @@ def test_compose_reads_its_file_and_gives_each_service_its_own_login(tmp_path):
     }
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="systemd is only on Linux")
+@on_linux
 @pytest.mark.parametrize("name", ["fabric-gateway.service", "fabric-worker@.service"])
 def test_systemd_accepts_the_unit(tmp_path, name):
     text = (DEPLOY / "systemd" / name).read_text()

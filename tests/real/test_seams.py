@@ -1,8 +1,13 @@
 """Real engines die in mid-answer, and the reader gets one answer or an honest error."""
 
+import contextlib
+
 import pytest
 
 import fabric
+from fabric.engines import sse
+from fabric.engines.engine import Engine
+from tests.engines.wire import answer_in, attempt, chat
 from tests.support.engines import LlamaServer, Ollama
 
 pytestmark = pytest.mark.real
@@ -22,42 +27,38 @@ COPY = [
 
 @pytest.fixture
 def client(rig):
-    with fabric.Client(rig.url) as client:
+    with fabric.Client(rig.url, timeout=300) as client:
         yield client
 
 
 def pair(rig, kind):
-    """Starts two engines with a worker each. Returns a function that kills the one at work."""
+    """Starts two engines with a worker each. Returns a function that kills the one that has a job."""
     engines = {name: rig.own(kind(rig.folder)) for name in ("a", "b")}
     for name, engine in engines.items():
         rig.worker(engine, "--name", name)
-
-    def kill():
-        [busy] = [worker.name for worker in rig.fleet().workers if worker.running]
-        engines[busy].kill()
-
-    return kill
+    return lambda job: engines[job.status().worker].kill()
 
 
-def read(stream, fault, into):
+def read(client, fault, into, **body):
     """Reads to the end, with the fault after the fourth chunk."""
-    with stream as chunks:
+    with client.stream(COPY, **body) as chunks:
         for chunk in chunks:
             into.append(chunk)
             if len(into) == 4:
-                fault()
+                fault(client.job(chunks.job_id))
         return chunks.result()
 
 
 def assert_one_answer(client, fault, **body):
     chunks = []
-    result = read(client.stream(COPY, **body), fault, chunks)
+    result = read(client, fault, chunks, **body)
     with client.stream(COPY, **body) as undisturbed:
         expected = undisturbed.result()
 
     assert result.attempts == 2
     assert "".join(chunk.text for chunk in chunks) == result.text == expected.text
     assert PASSAGE.startswith(result.text)
+    assert len(result.text) > len(PASSAGE) / 2
     assert result.finish_reason == expected.finish_reason
     assert result.usage.output_tokens == expected.usage.output_tokens
     assert len({chunk.raw["id"] for chunk in chunks}) == 1
@@ -75,7 +76,7 @@ def test_another_engine_continues_the_answer(rig, client, kind):
 def test_ollama_continues_after_losing_its_runner_and_keeps_the_token_limit(rig, client):
     engine = rig.own(Ollama(rig.folder))
     rig.worker(engine)
-    assert_one_answer(client, engine.kill_runners, model=engine.model, max_tokens=55, **SAMPLED)
+    assert_one_answer(client, lambda _: engine.kill_runners(), model=engine.model, max_tokens=55, **SAMPLED)
 
 
 def test_a_greedy_answer_that_cannot_be_continued_is_replayed(rig, client):
@@ -85,8 +86,27 @@ def test_a_greedy_answer_that_cannot_be_continued_is_replayed(rig, client):
 def test_a_sampled_answer_that_cannot_be_continued_is_interrupted(rig, client):
     kill, chunks = pair(rig, Ollama), []
     with pytest.raises(fabric.StreamInterrupted) as interruption:
-        read(client.stream(COPY, model=Ollama.closed_model, max_tokens=100, **SAMPLED), kill, chunks)
+        read(client, kill, chunks, model=Ollama.closed_model, max_tokens=100, **SAMPLED)
     text = interruption.value.text
     assert text == "".join(chunk.text for chunk in chunks)
     assert PASSAGE.startswith(text)
     assert 0 < len(text) < len(PASSAGE)
+
+
+@pytest.mark.parametrize("fixture", ["ollama", "llama_server"])
+async def test_a_seam_after_a_space_or_a_line_break_neither_doubles_nor_drops_it(request, fixture):
+    server, example = request.getfixturevalue(fixture), "Bus 7 is late.\nBus 9 is full.\nWait at gate 2."
+    messages = [
+        {"role": "user", "content": f"Repeat exactly:\n{example}"},
+        {"role": "assistant", "content": example},
+        {"role": "user", "content": "Repeat exactly:\nRoom 12 is free.\nRoom 34 is taken.\nAsk at desk 5."},
+    ]
+    body = chat(model=server.model, messages=messages, max_tokens=22, **SAMPLED)
+    with contextlib.closing(Engine(server.url)) as engine:
+        await engine.describe()
+        whole = (await attempt(engine, body)).data
+        halves = [whole[:end] for end, event in sse.split(whole) if answer_in(event).text.isspace()]
+        assert {answer_in(half).text[-1] for half in halves} == {" ", "\n"}
+        for half in halves:
+            rest = await attempt(engine, body, delivered=half)
+            assert (rest.kind, answer_in(half + rest.data).text) == ("done", answer_in(whole).text)

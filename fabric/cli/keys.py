@@ -19,18 +19,24 @@ command = typer.Typer(help="Make, list and revoke the gateway's keys.", no_args_
 @command.command()
 def create(
     name: str,
-    tenant: Annotated[str | None, typer.Option(help="Whose jobs these are.  [default: NAME]")] = None,
+    tenant: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Whose jobs these are.  [default: NAME]")
+    ] = None,
     default: Annotated[
         list[str] | None,
         typer.Option(metavar="OPTION=VALUE", help="A job option for requests that omit it. Repeatable."),
     ] = None,
-    model: Annotated[list[str] | None, typer.Option(help="Allow only this model. Repeatable.")] = None,
-    max_priority: Annotated[int | None, typer.Option(help="The highest priority allowed.")] = None,
+    model: Annotated[
+        list[str] | None, typer.Option(metavar="NAME", help="Allow only this model. Repeatable.")
+    ] = None,
+    max_priority: Annotated[
+        int | None, typer.Option(metavar="N", help="The highest priority allowed.")
+    ] = None,
     requests_per_minute: Annotated[
-        int | None, typer.Option("--requests-per-minute", "--rpm", help="Across all gateways.")
+        int | None, typer.Option("--requests-per-minute", "--rpm", metavar="N", help="Across all gateways.")
     ] = None,
     max_jobs: Annotated[
-        int | None, typer.Option(help="Unfinished jobs at once, across all gateways.")
+        int | None, typer.Option(metavar="N", help="Unfinished jobs at once, across all gateways.")
     ] = None,
     redis: RedisUrl = None,
 ) -> None:

@@ -10,6 +10,7 @@ import pytest
 
 from tests.gateway.web import events, text
 from tests.support import free_port, until
+from tests.support.needs import needs
 from tests.support.rig import FABRIC, Rig
 
 pytestmark = pytest.mark.real
@@ -112,6 +113,7 @@ def test_anthropics_client(base):
             client.messages.create(**body | {"model": "other"})
 
 
+@needs("curl")
 def test_curl(base):
     def curl(path, *flags):
         return subprocess.run(["curl", "-fsSN", base + path, *flags], capture_output=True, check=True).stdout

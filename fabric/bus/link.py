@@ -1,6 +1,7 @@
 """Calls to the server that holds one hash tag, wherever a failover or a resharding takes it."""
 
 import asyncio
+import contextlib
 import time
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -23,6 +24,7 @@ REPLY_TIMEOUT = 3.0
 _SLOWEST_TRANSFER = 1 << 20  # bytes a second, for the time that a large call or reply gets on top
 _CONNECTIONS = 8
 _REPLICA_WAIT_MS = 2000
+_SENTINELS_BELIEVED = 1.5  # a subscription asks them more often, so only a link with none waits for it
 _PASSING = (  # ASK and TRYAGAIN are waited out, not followed: a shard moves whole or not at all
     exceptions.ConnectionError,
     exceptions.TimeoutError,
@@ -55,6 +57,7 @@ class Link:
         self._idle: list[AbstractConnection] = []
         self._era = 0  # connections of an earlier one may lead to a former primary
         self._turns = asyncio.Semaphore(_CONNECTIONS)
+        self._followed = time.monotonic() if address.kind == "sentinel" else None
         self._down_since: float | None = -address.patience  # so the first failure is reported at once
 
     async def call(self, *command: Argument, expect: int = 0) -> Any:
@@ -81,8 +84,13 @@ class Link:
 
     async def follow_sentinels(self) -> None:
         """Leaves a primary that was replaced while it still answers, as its writes will be lost."""
-        if self.address.kind == "sentinel" and (primary := await self._locator.primary()) != self.primary:
-            await self.reset(primary)
+        if self._followed is None:
+            return
+        self._followed = time.monotonic()
+        with contextlib.suppress(exceptions.RedisError, OSError):  # with no Sentinel, nothing has changed
+            if (primary := await self._locator.primary()) != self.primary:
+                await self.reset(primary)
+        self._followed = time.monotonic()
 
     async def reset(self, primary: Node | None = None) -> None:
         """Closes the connections. The next call finds the primary anew, unless it is given."""
@@ -93,6 +101,8 @@ class Link:
 
     async def _persist(self, packed: bytes, expect: int, replicas: int) -> Any:
         pause, timeout = 0.0, REPLY_TIMEOUT + (len(packed) + expect) / _SLOWEST_TRANSFER
+        if self._followed is not None and time.monotonic() > self._followed + _SENTINELS_BELIEVED:
+            await self.follow_sentinels()
         while True:
             try:
                 async with self._turns:

@@ -50,8 +50,9 @@ class Subscription:
             await connection.disconnect(nowait=True)
 
     async def _hang_up_when_stale(self, connection: AbstractConnection) -> None:
-        primary, unanswered = self._link.primary, 0
-        while unanswered * _PING_EVERY < REPLY_TIMEOUT and self._link.primary in (primary, None):
+        # The link may have found another primary even while this connection was being made.
+        node, unanswered = (getattr(connection, "host", None), getattr(connection, "port", None)), 0
+        while unanswered * _PING_EVERY < REPLY_TIMEOUT and self._link.primary in (node, None):
             await asyncio.sleep(_PING_EVERY)
             unanswered, self._heard = 0 if self._heard else unanswered + 1, False
             with contextlib.suppress(RedisError, OSError):

@@ -62,6 +62,8 @@ async def test_a_stream_with_every_finish_reason_is_done_when_its_worker_goes(st
     await worker.flush(job, attempt, 0, b"all of it", News(resume="finished", closing="."))
     await working.depart(stage.shard, worker.id)
     assert await output(stage, job) == b"all of it."
+    with pytest.raises(StreamInterrupted):  # a reader with a byte of the worker's that Redis lost
+        await output(stage, job, f"{attempt}.10")
 
 
 async def test_half_an_unstreamed_reply_is_never_seen(stage):

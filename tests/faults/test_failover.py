@@ -106,6 +106,20 @@ async def test_a_frozen_primary_is_left_and_a_frozen_sentinel_passed_over(rig, r
 
 
 @on(Sentinels)
+async def test_a_client_that_only_submits_leaves_a_primary_that_was_replaced_while_it_answers(
+    rig, redis, client
+):
+    rig.worker(rig.engine())
+    await client.submit("hi")
+    heir = redis.replica
+    redis.sentinels[0].client.sentinel_failover(redis.NAME)
+    redis.await_primary(heir)
+    await asyncio.sleep(1.5)  # for which their last answer is believed
+    job = await client.submit("hi")
+    assert heir.client.keys(f"*:job:{job.id}")
+
+
+@on(Sentinels)
 async def test_an_idle_worker_stays_subscribed(rig, redis):
     rig.worker(rig.engine())
     [before] = subscribers(redis)

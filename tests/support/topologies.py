@@ -69,8 +69,11 @@ class Sentinels(_Nodes):
         dead, heir = self.primary, self.replica
         dead.kill()
         if wait:
-            until(lambda: all(view["port"] == heir.port for view in self._views()))
+            self.await_primary(heir)
         return dead
+
+    def await_primary(self, server):
+        until(lambda: all(view["port"] == server.port for view in self._views()))
 
     def settle(self):
         """Waits until a failover could succeed."""

@@ -139,7 +139,10 @@ end
 function Life.finish_unless_resumable(job, reason, out_of_attempts, ending)
   local state = job.state
   if state.resume == 'finished' then
+    local attempt = job.attempt
+    job.attempt = stamp() .. '0000' -- these are not the worker's bytes, of which a reader may have more
     Output.append(job, job.size, state.closing or '')
+    job.attempt = attempt
     Life.finish(job, 'done', '', '', ending)
   elseif state.resume == 'never' or (out_of_attempts and state.resume ~= 'restart') then
     local why = out_of_attempts and 'no attempts are left' or 'what was delivered cannot be continued'

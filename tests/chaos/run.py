@@ -72,7 +72,10 @@ class Run:
             self._say(
                 f"{self._clock(time.monotonic())} {fault.name}: {fault.member.name}, {fault.seconds:.1f} s"
             )
-            await asyncio.to_thread(fault.strike)
+            try:
+                await asyncio.to_thread(fault.strike)
+            except AssertionError as error:
+                raise Broken(f"{fault.member.name} did not get over '{fault.name}': {error}") from None
             self.report.faults[fault.name] += 1
             turns.release()
 

@@ -13,7 +13,7 @@ import fabric
 pytestmark = [pytest.mark.standalone, pytest.mark.timeout(600)]
 
 ROOT = Path(__file__).parents[2]
-FENCE = "if not job or job.attempt ~= attempt then return REFUSED end"
+FENCE = " or job.attempt ~= attempt"
 
 
 def chaos(folder, *flags):
@@ -35,10 +35,8 @@ def test_every_promise_holds_through_one_fault_of_each_kind(tmp_path, redis, kin
 def test_it_catches_the_fence_being_removed(tmp_path):
     shutil.copytree(Path(fabric.__file__).parent, tmp_path / "fabric")
     script = tmp_path / "fabric/bus/lua/flush.lua"
-    assert FENCE in script.read_text()
-    script.write_text(
-        script.read_text().replace(FENCE, "if not job or job.attempt == '' then return REFUSED end")
-    )
+    assert script.read_text().count(FENCE) == 1
+    script.write_text(script.read_text().replace(FENCE, ""))
     run = chaos(tmp_path, "--jobs", 5000, "--faults", 60, "--only", "worker")
     assert run.returncode == 1, run.stderr + run.stdout
-    assert "BROKEN: job-" in run.stdout
+    assert "BROKEN: " in run.stdout

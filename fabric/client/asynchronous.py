@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 from fabric.client import bodies
 from fabric.client.bodies import Prompt
-from fabric.client.caller import Caller
+from fabric.client.caller import MAX_BODY, Caller
 from fabric.client.callers import Callers
 from fabric.client.mapping import AsyncMap
 from fabric.client.results import Embeddings, Result, decode
@@ -85,6 +85,7 @@ class AsyncClient:
         *,
         redis: "str | Redis | None" = None,
         name: str | None = None,
+        max_body: int = MAX_BODY,
         **defaults: Any,
     ) -> None:
         """
@@ -92,15 +93,20 @@ class AsyncClient:
             url: Redis's, by default FABRIC_REDIS_URL or redis://127.0.0.1:6379.
             redis: Your own `redis.asyncio` client, which is left open. It can also stand for the URL.
             name: What Redis's CLIENT LIST calls this client.
+            max_body: The most bytes that a request may have. By default 32 MiB.
             defaults: Job options for the calls that do not give their own.
         """
         if url is not None and redis is not None:
             raise InvalidRequest("Give a client `url` or `redis`, not both")
+        if type(max_body) is not int or max_body < 1:
+            raise InvalidRequest(f"max_body must be a number of bytes, not {max_body!r:.60}")
         where = url if redis is None else redis
         bodies.job_options(defaults)
         self._defaults = defaults
         self._borrowed = isinstance(where, Caller)
-        self._callers = Callers(lambda: where if isinstance(where, Caller) else Caller(where, name=name))
+        self._callers = Callers(
+            lambda: where if isinstance(where, Caller) else Caller(where, name=name, max_body=max_body)
+        )
 
     async def __aenter__(self) -> Self:
         return self

@@ -9,6 +9,7 @@ from collections.abc import Awaitable, Callable, Generator, Iterable
 from typing import TYPE_CHECKING, Any, Concatenate, Generic, ParamSpec, Self, TypeVar
 
 from fabric.client.asynchronous import AsyncClient, AsyncJob
+from fabric.client.caller import MAX_BODY
 from fabric.client.mapping import AsyncMap, Mapped
 from fabric.client.portal import CLOSED, Portal
 from fabric.client.results import Chunk, Result
@@ -165,6 +166,7 @@ class Client:
         *,
         redis: "str | Redis | None" = None,
         name: str | None = None,
+        max_body: int = MAX_BODY,
         **defaults: Any,
     ) -> None:
         """
@@ -172,9 +174,12 @@ class Client:
             url: Redis's, by default FABRIC_REDIS_URL or redis://127.0.0.1:6379.
             redis: Your own `redis.asyncio` client, which is left open. It can also stand for the URL.
             name: What Redis's CLIENT LIST calls this client.
+            max_body: The most bytes that a request may have. By default 32 MiB.
             defaults: Job options for the calls that do not give their own.
         """
-        self._make = functools.partial(AsyncClient, url, redis=redis, name=name, **defaults)
+        self._make = functools.partial(
+            AsyncClient, url, redis=redis, name=name, max_body=max_body, **defaults
+        )
         self._make()  # a bad argument is reported here, though nothing starts before the first call
         self._portal: Portal | None = None
         self._closed = False

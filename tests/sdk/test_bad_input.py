@@ -65,6 +65,7 @@ def test_a_mistake_is_named(nowhere, method, prompt, keywords, named):
         lambda client: client.job("x").cancel(reason=7),
         lambda _: fabric.Client("http://127.0.0.1"),
         lambda _: fabric.Client(prority=1),
+        lambda _: fabric.Client(max_body="1M"),
         lambda _: fabric.Client("redis://a", redis="redis://b"),
     ],
 )
@@ -104,6 +105,13 @@ def test_an_oversized_body_or_undeclared_route_reaches_no_engine(client, engine)
 
 
 @pytest.mark.parametrize("id", ["", "nonsense", "0-" + "a" * 32, "{0}*", "é\ud83d", "9" * 5000, None])
+def test_the_limit_on_a_body_can_be_set(pool, engine):
+    with fabric.Client(pool.url, max_body=200) as client:
+        assert client.generate("a", model="m").text
+        with pytest.raises(fabric.InvalidRequest, match="limit is 200"):
+            client.generate("a" * 200, model="m")
+
+
 def test_a_job_that_does_not_exist(client, id):
     job = client.job(id)
     for use in (job.status, job.result, job.stream, job.cancel):

@@ -78,11 +78,12 @@ def uses_of_fabric(line):
     """The arguments of each `fabric` in one line of shell, and whether it is plain."""
     if not re.search(r"\bfabric ", line):
         return
-    lexer = shlex.shlex(re.sub(r"(?<= )2>", ">", line), posix=True, punctuation_chars=True)
+    line = re.sub(r"docker compose exec \S+|(?<= )2(?=>)", "", line)
+    lexer = shlex.shlex(line, posix=True, punctuation_chars=True)
     lexer.whitespace_split = True
     words, piped = [], False
     for word in [*lexer, ";"]:
-        if word not in (";", "|", "||", "&", "&&"):
+        if not re.fullmatch(r"[;|&()]+", word):
             words.append(word)
             continue
         plain = not piped and not any(w.startswith("<") or re.search(r"\$.|^[A-Z_]+=", w) for w in words)

@@ -2,6 +2,7 @@
 
 import json
 import re
+import signal
 import subprocess
 from pathlib import Path
 
@@ -12,6 +13,7 @@ from fabric.cli import program
 from tests.support.access import AclRedis
 from tests.support.ports import free_port
 from tests.support.rig import FABRIC
+from tests.support.waiting import until
 
 JOB = "job-0-" + "0" * 32
 SECRET_URL = "redis://user:hunter2@127.0.0.1:1"
@@ -156,3 +158,15 @@ def test_a_closed_pipe_ends_a_command_quietly(rig):
         assert b"workers 0" in top.stdout.readline()
         top.stdout.close()
         assert top.stderr.read() == b""
+
+
+def test_ctrl_c_ends_a_waiting_command_without_a_traceback(rig, client):
+    engine = rig.engine()
+    rig.worker(engine, "--name", "ada")
+    engine.inject("hold", after=1)
+    client.submit("hi")
+    until(lambda: engine.stats().held)
+    waiter = rig.spawn("drain", "ada", "--wait")
+    waiter.until(lambda: waiter.log)
+    waiter.signal(signal.SIGINT)
+    assert (waiter.wait(), waiter.log.strip()) == (130, "Waiting for 1 running job(s).")

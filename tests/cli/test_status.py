@@ -2,6 +2,8 @@ import json
 
 import pytest
 
+from fabric.client.survey import server_warnings
+from fabric.fleet import ShardSettings, ShardStatus
 from tests.support.servers import AOF, RedisServer
 from tests.support.waiting import until
 
@@ -111,8 +113,14 @@ def test_it_warns_of_each_risky_redis_setting_and_of_nothing_else(rig, run, monk
     ]:
         redis.config_set(name, risky)
         [warning] = status(run)["warnings"]
-        assert says in warning and f"Warning: {warning}" in run("status").out
+        assert says in warning and says in run("status").out.partition("Warning: ")[2]
         redis.config_set(name, safe)
+
+
+@pytest.mark.parametrize(("used", "limit", "warnings"), [(79, 100, 0), (80, 100, 1), (80, 0, 0)])
+def test_the_memory_warning_comes_before_the_limit(used, limit, warnings):
+    shard = ShardStatus(number=0, settings=ShardSettings(), pools=(), used_memory=used, max_memory=limit)
+    assert len(list(server_warnings(shard))) == warnings
 
 
 def test_names_stay_text_in_every_view(rig, client, run):

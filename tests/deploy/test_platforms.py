@@ -18,11 +18,11 @@ from fabric.cli import program
 from fabric.testing import read
 from fabric.worker.settings import read_config
 from tests.deploy.shipped import DEPLOY, get, make_secrets, manifests, output, run, tool
+from tests.support.needs import needs
 from tests.support.ports import free_port
 from tests.support.waiting import until
 
 pytestmark = pytest.mark.timeout(600)  # the first run fetches the tools
-on_linux = pytest.mark.skipif(sys.platform != "linux", reason="the tool runs only on Linux")
 
 SCRAPED = {
     (name, lookup["port"])
@@ -43,7 +43,7 @@ def pod(name):
     return spec, {container["name"]: container for container in spec["containers"]}
 
 
-@on_linux
+@pytest.mark.skipif(sys.platform != "linux", reason="the API server runs only on Linux")
 def test_a_real_api_server_accepts_the_manifests(rig):
     store, peer, port = (free_port() for _ in range(3))
     etcd = f"http://127.0.0.1:{store}"
@@ -149,7 +149,7 @@ def test_compose_reads_its_file_and_gives_each_service_its_own_login(tmp_path):
     }
 
 
-@on_linux
+@needs("systemd-analyze")
 @pytest.mark.parametrize("name", ["fabric-gateway.service", "fabric-worker@.service"])
 def test_systemd_accepts_the_unit(tmp_path, name):
     text = (DEPLOY / "systemd" / name).read_text()

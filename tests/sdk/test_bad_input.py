@@ -104,7 +104,6 @@ def test_an_oversized_body_or_undeclared_route_reaches_no_engine(client, engine)
     assert engine.requests() == []
 
 
-@pytest.mark.parametrize("id", ["", "nonsense", "0-" + "a" * 32, "{0}*", "é\ud83d", "9" * 5000, None])
 def test_the_limit_on_a_body_can_be_set(pool, engine):
     with fabric.Client(pool.url, max_body=200) as client:
         assert client.generate("a", model="m").text
@@ -112,6 +111,7 @@ def test_the_limit_on_a_body_can_be_set(pool, engine):
             client.generate("a" * 200, model="m")
 
 
+@pytest.mark.parametrize("id", ["", "nonsense", "0-" + "a" * 32, "{0}*", "é\ud83d", "9" * 5000, None])
 def test_a_job_that_does_not_exist(client, id):
     job = client.job(id)
     for use in (job.status, job.result, job.stream, job.cancel):

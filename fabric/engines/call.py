@@ -1,5 +1,6 @@
 """What a worker hands to an engine for one attempt."""
 
+from collections.abc import Callable
 from typing import Any, Literal, Protocol
 
 from msgspec import Struct
@@ -38,8 +39,8 @@ class Call(Struct, kw_only=True):
 class Sink(Protocol):
     """Where an attempt's output goes. It is called from the socket's callback, so it must not block."""
 
-    closing: bytes
-    """Set before a write that says "finished": the events that the answer would lack, were it the last."""
+    closing: Callable[[], bytes]
+    """After a write that says "finished", gives the events that the answer would lack, were it the last."""
 
     def begin(self, head: Head) -> None:
         """Called once, before the first write, and also for a success with no output."""

@@ -25,6 +25,8 @@ class ChunkReader(EventReader):
         super().__init__(outlet)
         self._progress, self._seam = progress, seam
         self._hold, self._continues = hold, continues
+        self._done = b""
+        outlet.foresee(progress.closing)
 
     def take(self, event: bytes) -> bool:
         payload = sse.payload(event)
@@ -53,6 +55,8 @@ class ChunkReader(EventReader):
         return self._emit(event, tokens)
 
     def conclude(self, fault: Ending | None) -> Ending:
+        if self._done and self._progress.close():
+            self._outlet.keep(self._done)
         if self._progress.resume != "finished":
             return fault or _NO_FINISH
         return close(self._outlet, self._progress)
@@ -73,8 +77,7 @@ class ChunkReader(EventReader):
         if payload is None or payload.strip() != sse.DONE:
             faults.check_event(event, payload)
             return self._emit(event, 0)
-        if self._progress.close():
-            self._outlet.keep(event)  # it goes out with the attempt's end, and with whatever was held
+        self._done = event  # it goes out with the attempt's end, and with whatever was held
         return True
 
     def _emit(self, event: bytes, tokens: int) -> bool:
@@ -82,8 +85,6 @@ class ChunkReader(EventReader):
         if progress.resume == "restart" or (self._hold and not (self._continues and progress.plain)):
             self._outlet.keep(event, tokens)
         else:
-            if progress.resume == "finished":
-                self._outlet.foresee(progress.closing())
             self._outlet.write(event, progress.resume, tokens)
         return False
 

@@ -136,7 +136,7 @@ def declared(mode: Mode, provider: str, route: str) -> Style | None:
 class _Listener:
     def __init__(self) -> None:
         self.answer = answer.Answer()
-        self.closing = b""
+        self.closing: Callable[[], bytes] = bytes
 
     def begin(self, head: Head) -> None:
         pass

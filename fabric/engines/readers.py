@@ -1,5 +1,6 @@
 """Readers of a successful reply's body. Each decides what to write, and whether the reply is whole."""
 
+from collections.abc import Callable
 from time import monotonic
 
 from fabric.engines import sse
@@ -36,13 +37,13 @@ class Outlet:
         else:
             self.keep(data, tokens)
 
-    def foresee(self, closing: bytes) -> None:
-        """What must follow the next write, should the worker not live to send it."""
+    def foresee(self, closing: Callable[[], bytes]) -> None:
+        """What must follow a finished answer, should the worker not live to send it."""
         self._sink.closing = closing
 
     def close(self, data: bytes = b"", resume: Resume = "finished", tokens: int = 0) -> None:
         """The reply is whole: all that was kept goes out with `data`, in one write."""
-        self.foresee(b"")
+        self.foresee(bytes)
         self._flush(data, resume if self._streamed else "restart", tokens)
 
     def _flush(self, data: bytes, resume: Resume, tokens: int) -> None:

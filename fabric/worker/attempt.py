@@ -3,6 +3,7 @@
 import asyncio
 import collections
 import time
+from collections.abc import Callable
 from typing import NamedTuple, Protocol
 
 import msgspec
@@ -19,7 +20,6 @@ class _Cut(NamedTuple):
 
     offset: int
     resume: Resume
-    closing: bytes
 
 
 class Post(Protocol):
@@ -40,7 +40,7 @@ class Attempt:
         """Whether Redis has told us to run it since we last asked to start it."""
         self.starting = True
         self.streamed = False
-        self.closing = b""
+        self.closing: Callable[[], bytes] = bytes
         self.ending: Ending | None = None
         self.tokens = 0
         self.first_output: float | None = None
@@ -67,10 +67,10 @@ class Attempt:
         self._resume = resume
         self.tokens += tokens
         end = self._kept_from + len(self._output)
-        while end - self._last_cut >= _PIECE and not self.prefill:
+        while end - self._last_cut >= _PIECE and not self.prefill and resume != "finished":
             # Whoever takes over a stream, or reads it, needs whole events.
             self._last_cut = end if self.streamed else self._last_cut + _PIECE
-            self._cuts.append(_Cut(self._last_cut, resume, self.closing))
+            self._cuts.append(_Cut(self._last_cut, resume))
         if self.first_output is None:
             self.first_output = time.monotonic()
             if self.streamed:
@@ -85,9 +85,8 @@ class Attempt:
     def update(self) -> Update:
         """The next thing for Redis to know. It may be nothing, which still checks the fence."""
         offset, end, resume = self._acknowledged, self._kept_from + len(self._output), self._resume
-        closing = self.closing
         if self._cuts:
-            end, resume, closing = next((c for c in self._cuts if c.offset > offset), (end, resume, closing))
+            end, resume = next((cut for cut in self._cuts if cut.offset > offset), (end, resume))
         if not (self.streamed or self.ending):
             end = offset
         data = bytes(self._output[offset - self._kept_from : end - self._kept_from])
@@ -99,7 +98,7 @@ class Attempt:
 
         news = News(resume=resume if data else None, prefill=self.prefill)
         if resume == "finished" and not ending:
-            news.closing = closing.decode()
+            news.closing = self.closing().decode()
         if ending:
             news.kind, news.reason = ending.kind, ending.reason
             news.input_tokens, news.output_tokens = ending.input_tokens, ending.output_tokens

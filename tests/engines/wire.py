@@ -161,7 +161,7 @@ class Output:
     data: bytes = b""
     resume: str = "restart"
     tokens: int = 0
-    closing: bytes = b""
+    closing: object = bytes
     ending: Ending | None = None
     writes: list = field(default_factory=list, compare=False)
 
@@ -172,7 +172,7 @@ class Output:
     def write(self, data, resume, tokens):
         assert self.head
         self.data, self.resume, self.tokens = self.data + data, resume, self.tokens + tokens
-        self.writes.append((data, resume, self.closing))
+        self.writes.append((data, resume, self.closing()))
 
     @property
     def kind(self):

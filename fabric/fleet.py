@@ -93,6 +93,8 @@ class ShardSettings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tru
     max_lanes: Annotated[int, Meta(ge=1, le=10**9)] = 10_000
     caller_grace: Annotated[float, Meta(gt=0, le=86_400)] = 30
     """Seconds that the vanished caller of an attached job has to come back."""
+    model_memory: Annotated[float, Meta(ge=3600, le=3650 * 86_400)] = 86_400
+    """Seconds that a model stays known after a worker last offered it. Calls for a known one wait."""
 
 
 class ShardStatus(Struct, frozen=True, kw_only=True):

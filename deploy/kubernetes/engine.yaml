@@ -12,6 +12,16 @@ spec:
       enableServiceLinks: false  # a Service named "vllm" would set VLLM_PORT
       securityContext: {seccompProfile: {type: RuntimeDefault}}
       tolerations: [{key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}]
+      initContainers:
+        # Calls for a forgotten model are refused, and so would wake no pod. By default that takes a day.
+        - name: remember
+          image: inference-fabric
+          args: [configure, --model-memory, "31536000"]
+          envFrom: [{secretRef: {name: worker}}]
+          securityContext:
+            allowPrivilegeEscalation: false
+            capabilities: {drop: [ALL]}
+            runAsNonRoot: true
       containers:
         - name: engine
           image: vllm/vllm-openai:v0.11.0

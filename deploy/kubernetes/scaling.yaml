@@ -17,6 +17,3 @@ spec:
         query: max(fabric_queued_jobs{model="chat"} + fabric_running_jobs{model="chat"})
         threshold: "48"  # jobs for each replica: three quarters of its slots
         ignoreNullValues: "false"  # no data must not read as no work
-    # A model is forgotten a day after its last worker left, and calls for it are then refused, not queued.
-    - type: cron
-      metadata: {timezone: Etc/UTC, start: "0 */12 * * *", end: "20 */12 * * *", desiredReplicas: "1"}

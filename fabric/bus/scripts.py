@@ -11,8 +11,6 @@ from fabric.fleet import ShardSettings
 
 READER_POLL = 2.0
 """Seconds between a waiting reader's reads of its job, which show that the reader is still there."""
-MODEL_KNOWN = 86_400
-"""Seconds that a model stays known after a worker last offered it."""
 
 _INCLUDE = re.compile(r"^--#include (\w+)$", re.MULTILINE)
 
@@ -26,7 +24,7 @@ def _constants() -> str:
     settings = msgspec.structs.asdict(ShardSettings())
     return (
         f"local DEFAULT_SETTINGS = {{ {', '.join(f'{k} = {v!r}' for k, v in settings.items())} }}\n"
-        f"local READER_POLL, MODEL_KNOWN = {READER_POLL * 1000:.0f}, {MODEL_KNOWN * 1000}"
+        f"local READER_POLL = {READER_POLL * 1000:.0f}"
     )
 
 

@@ -27,6 +27,7 @@ def command(
     max_queued: Annotated[int | None, _setting("N", "Waiting jobs in one lane.")] = None,
     max_lanes: Annotated[int | None, _setting("N", "Lanes in one shard.")] = None,
     caller_grace: Annotated[float | None, _setting("S", "For a vanished caller to come back.")] = None,
+    model_memory: Annotated[float | None, _setting("S", "How long a model with no worker is known.")] = None,
     shard: Annotated[int | None, _setting("N", "Only this shard.  [default: all]")] = None,
     as_json: AsJson = False,
     redis: RedisUrl = None,

@@ -1,11 +1,12 @@
 """Which job goes next: priority, then the tenant's turn, then age."""
 
 import collections
+import json
 import random
 
 import pytest
 
-from fabric.bus import calling
+from fabric.bus import calling, steering
 from fabric.errors import InvalidRequest
 from fabric.jobs import JobOptions
 from tests.support.stage import submission
@@ -109,3 +110,16 @@ async def test_names_that_look_like_each_others_keys_stay_apart(stage):
             served[name] += 1
             assert jobs[job] == name
     assert served == dict.fromkeys(names, 1)
+
+
+async def test_a_model_is_known_for_as_long_as_the_shard_is_told(stage):
+    await stage.worker()
+    models, call = f"{stage.shard.prefix}models", stage.shard.link.call
+    record = json.loads(await call("HGET", models, "m"))
+    record["seen"] -= 2 * 86_400_000
+    await stage.caller.configure(model_memory=3 * 86_400)
+    await call("HSET", models, "m", json.dumps(record))
+    assert await stage.caller.models() == ["m"]
+    assert await call("TTL", models) > 2 * 86_400
+    await stage.caller.configure(model_memory=86_400)
+    assert await steering.catalog(stage.shard) == ({}, [])

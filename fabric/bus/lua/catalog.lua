@@ -5,7 +5,7 @@
 
 local stored, models = call('HGETALL', P .. 'models'), {}
 for i = 1, #stored, 2 do
-  if cjson.decode(stored[i + 1]).seen + MODEL_KNOWN < now then
+  if cjson.decode(stored[i + 1]).seen + setting('model_memory') * 1000 < now then
     call('HDEL', P .. 'models', stored[i])
   else
     models[#models + 1] = stored[i]

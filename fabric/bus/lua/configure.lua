@@ -7,4 +7,5 @@
 local settings = cjson.decode(call('HGET', SHARD, 'settings') or '{}')
 for name, value in pairs(params) do settings[name] = value end
 if next(params) then call('HSET', SHARD, 'settings', cjson.encode(settings)) end
+if params.model_memory then call('EXPIRE', P .. 'models', math.ceil(params.model_memory)) end
 return cjson.encode(settings)

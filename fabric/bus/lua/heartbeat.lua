@@ -16,7 +16,7 @@ local function advertise(profile)
     model.seen = now
     call('HSET', P .. 'models', name, cjson.encode(model))
   end
-  call('PEXPIRE', P .. 'models', MODEL_KNOWN)
+  call('EXPIRE', P .. 'models', math.ceil(setting('model_memory')))
 end
 
 local worker = Worker.get(id)

@@ -103,6 +103,12 @@ class Ending(Struct, frozen=True):
     input_tokens: int = 0
     output_tokens: int = 0
 
+    def __post_init__(self) -> None:
+        # The counts are an engine's word. Lua would hand a larger one on as a float, which no reader decodes.
+        for name in ("input_tokens", "output_tokens"):
+            if not 0 <= getattr(self, name) <= 2**53:
+                msgspec.structs.force_setattr(self, name, 0)
+
 
 class Outcome(Struct, frozen=True, array_like=True):
     """How a job ended."""

@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+import json
 
 import pytest
 
@@ -10,6 +11,7 @@ from fabric.local.server import listening
 from fabric.testing import read
 from tests.faults.streams import Streams, writers
 from tests.support import eventually
+from tests.support.waiting import PATIENCE
 
 
 async def test_a_killed_engines_streams_go_on_elsewhere(rig, client):
@@ -23,16 +25,18 @@ async def test_a_killed_engines_streams_go_on_elsewhere(rig, client):
 
 async def test_a_request_that_crashes_every_engine_fails_alone(rig, client):
     engines = [rig.engine(name=name, pace=0.02) for name in "ab"]
+    sites = [(engine, rig.worker(engine, "--health-interval", 0.1)) for engine in engines]
     for engine in engines:
-        rig.worker(engine, "--health-interval", 0.1)
         engine.inject("crash", after=3, when="poison", times=None)
 
     async def restart_the_dead():
-        for engine in itertools.cycle(engines):
+        for engine, worker in itertools.cycle(sites):
             await asyncio.sleep(0.05)
             if not listening("127.0.0.1", engine.settings.port):
+                worker.freeze()  # or the request could slip in before the engine minds it
                 engine.start()
                 engine.inject("crash", after=3, when="poison", times=None)
+                worker.thaw()
 
     restarting = asyncio.create_task(restart_the_dead())
     streams = Streams(client, 12, length=100)
@@ -70,3 +74,13 @@ async def test_a_broken_engine_does_not_eat_the_queue(rig, client):
     results = await asyncio.gather(*(job.result() for job in jobs))
     assert {(result.worker, read(result.text).tokens) for result in results} == {("sound", 3)}
     assert broken.stats().requests < 30
+
+
+async def test_an_absurd_token_count_harms_no_reader(rig, client):
+    engine = rig.engine()
+    rig.worker(engine)
+    choice = {"index": 0, "message": {"role": "assistant", "content": "ok"}, "finish_reason": "stop"}
+    for count in (-1, 2**53 + 1, 2**63, 2**64 - 1, 10**30):
+        reply = {"choices": [choice], "usage": {"prompt_tokens": count, "completion_tokens": count}}
+        engine.reply(json.dumps(reply).encode(), content_type="application/json")
+        assert (await asyncio.wait_for(client.generate("hi"), PATIENCE)).text == "ok"

@@ -13,11 +13,11 @@ from tests.support import eventually
 TOOLS = [{"type": "function", "function": {"name": "note", "parameters": {"type": "object"}}}]
 
 
-async def two_sites(rig, client, *flags, count=8, **options):
+async def two_sites(rig, client, **options):
     """Streams held on worker `a`, and an idle worker `b`."""
     a, b = rig.engine(name="a"), rig.engine(name="b")
-    worker = rig.worker(a, "--name", "a", *flags)
-    streams = await Streams.held(client, [a], count, **options)
+    worker = rig.worker(a, "--name", "a")
+    streams = await Streams.held(client, [a], 8, **options)
     rig.worker(b, "--name", "b")
     return a, worker, streams
 
@@ -37,9 +37,9 @@ async def held_tool_call(client, engine):
 
 
 async def test_a_killed_workers_streams_go_on_elsewhere(rig, client):
-    # Its heartbeat outlasts the test, so only its silent channel can give it away.
-    _, worker, streams = await two_sites(rig, client, "--heartbeat-ttl", 3600)
+    _, worker, streams = await two_sites(rig, client)
     worker.kill()
+    rig.redis.client.persist(f"fabric:1:{{0}}:alive:{worker.id}")  # so only its channel can give it away
     results = await streams.whole()
     assert writers(results) == {("a", "b")}
     assert {(result.attempts, result.worker) for result in results} == {(2, "b")}

@@ -85,7 +85,8 @@ class Calls:
 
 
 def _accepted(exchange: Exchange, job_id: str, ticket: str) -> None:
+    path = f"/v1/jobs/{job_id}"
     exchange.add_header("X-Fabric-Job-Id", job_id)
-    exchange.add_header("Location", f"/v1/jobs/{job_id}")
+    exchange.add_header("Location", path)
     exchange.add_header("Preference-Applied", "respond-async")
-    exchange.send_json(202, {"id": job_id, "stream_url": f"/v1/jobs/{job_id}/stream?ticket={ticket}"})
+    exchange.send_json(202, {"id": job_id, "stream_url": f"{exchange.origin()}{path}/stream?ticket={ticket}"})

@@ -8,6 +8,7 @@ import asyncio
 import email.utils
 import functools
 import http.client
+import re
 import time
 from collections.abc import Mapping
 from typing import cast
@@ -19,9 +20,11 @@ from aiohttp.http import HttpProcessingError
 from fabric.engines import sse
 from fabric.errors import InvalidRequest
 from fabric.gateway.problems import TooLarge, TooSlow
+from fabric.gateway.sockets import url_of
 
 _HIGH_WATER = 2**16  # the transports' own, above which they make drain() wait
 _UPLOAD_STALL = 60
+_HOST = re.compile(r"([\w.-]{1,253}|\[[0-9a-f:.]{2,45}\])(:\d{1,5})?", re.IGNORECASE | re.ASCII)
 
 
 class Exchange:
@@ -50,6 +53,14 @@ class Exchange:
 
     def query(self, name: str) -> str | None:
         return self._request.query.get(name)
+
+    def origin(self) -> str:
+        """The scheme and host by which the client came. It chose them, so tell them to nobody else."""
+        host = self.headers.get("Host", "")
+        if not _HOST.fullmatch(host):
+            return url_of(self._transport.get_extra_info("sockname"))
+        secure = self.headers.get("X-Forwarded-Proto", "").partition(",")[0].strip().lower() == "https"
+        return f"{'https' if secure else 'http'}://{host}"
 
     async def body(self, limit: int) -> bytes:
         """The request's body. One that declares more than the limit is refused unread."""

@@ -59,7 +59,7 @@ class Gateway:
     async def _serve(self, listener: socket.socket) -> None:
         access = Access(ApiKeys(self._caller.bus), locked=sockets.needs_keys(listener, self._settings))
         self._api = Api(self._settings, self._caller, access, self._pipelines)
-        self.url = sockets.url_of(listener)
+        self.url = sockets.url_of(listener.getsockname())
         http = _Server(self._handle, handler_cancellation=True)
         door = await asyncio.get_running_loop().create_server(http, sock=listener, backlog=4096)
         chores = [asyncio.create_task(self._keep_alive()), asyncio.create_task(_watch_for_keys(access))]

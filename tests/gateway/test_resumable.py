@@ -105,6 +105,20 @@ def test_respond_async_answers_before_the_job_does(site, web, engine):
     assert web.get(accepted.json["stream_url"]).json == result
 
 
+@pytest.mark.parametrize(
+    ("headers", "origin"),
+    [
+        ({}, None),
+        ({"Host": "llm.example", "X-Forwarded-Proto": "HTTPS, http"}, "https://llm.example"),
+        ({"Host": "[::1]:81", "X-Forwarded-Proto": "javascript"}, "http://[::1]:81"),
+        *(({"Host": host}, None) for host in ["", "a@b.example", "a.example/?", 'a"<b>', "é", "a" * 300]),
+    ],
+)
+def test_a_stream_url_has_the_address_by_which_the_client_came(web, headers, origin):
+    accepted = web.post(chat(), ASYNC | headers)
+    assert accepted.json["stream_url"].startswith(f"{origin or web.url}/v1/jobs/{accepted.job}/stream?")
+
+
 def test_a_detached_request_that_is_not_streamed_waits_for_its_reply(site, web, engine):
     assert web.post(chat(), DETACH).json["choices"]
     engine.inject("hold")

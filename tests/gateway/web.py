@@ -173,7 +173,9 @@ class Web:
         assert call.body is not None
         return call
 
-    def get(self, path, headers=None, **options):
+    def get(self, url, headers=None, **options):
+        """Asks this port for the URL's path, whichever host it names."""
+        path = re.sub(r"^https?://[^/]+", "", url)
         return self.post(None, headers, path=path, method="GET", **options)
 
     def delete(self, path):

@@ -115,11 +115,11 @@ def test_anthropics_client(base):
 
 @needs("curl")
 def test_curl(base):
-    def curl(path, *flags):
-        return subprocess.run(["curl", "-fsSN", base + path, *flags], capture_output=True, check=True).stdout
+    def curl(url, *flags):
+        return subprocess.run(["curl", "-fsSN", url, *flags], capture_output=True, check=True).stdout
 
     def post(*flags, **more):
-        return curl("/v1/chat/completions", "-d", json.dumps(CHAT | {"temperature": 0} | more), *flags)
+        return curl(f"{base}/v1/chat/completions", "-d", json.dumps(CHAT | {"temperature": 0} | more), *flags)
 
     assert "Paris" in json.loads(post())["choices"][0]["message"]["content"]
     streamed = events(post(stream=True))

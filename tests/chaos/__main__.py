@@ -41,7 +41,7 @@ def main():
             report.broken += leaks(fleet)
 
     took = time.monotonic() - began
-    print(f"{report.endings.total()} jobs and {report.faults.total()} faults in {took:.0f} s")
+    print(f"{report.jobs} jobs and {report.faults.total()} faults in {took:.0f} s")
     for title, counts in (("Endings", report.endings), ("Faults", report.faults), ("Seen", report.seen)):
         print(f"{title}: {', '.join(f'{name} {count}' for name, count in counts.most_common())}")
     for complaint in report.broken:

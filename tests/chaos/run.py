@@ -30,6 +30,8 @@ PATHS = ("answers with a seam", "preemptions")
 
 @dataclass
 class Report:
+    jobs: int = 0
+    """Calls that were accepted. `endings` has those that were refused, too."""
     endings: collections.Counter = field(default_factory=collections.Counter)
     faults: collections.Counter = field(default_factory=collections.Counter)
     seen: collections.Counter = field(default_factory=collections.Counter)
@@ -81,7 +83,7 @@ class Run:
 
         async with asyncio.TaskGroup() as strikes:
             for number, fault in enumerate(self._faults, 1):
-                while self.report.endings.total() < self._jobs * number / (len(self._faults) + 1):
+                while self.report.jobs < self._jobs * number / (len(self._faults) + 1):
                     await asyncio.sleep(0.02)
                 await turns.acquire()
                 strikes.create_task(strike(fault))
@@ -89,14 +91,16 @@ class Run:
 
     async def _call(self):
         """Jobs keep coming until the last fault is mended, so there may be more than were asked for."""
-        while (number := next(self._numbers)) < self._jobs or self._raging or self._unreached():
-            expect(number < self._jobs + 5000 or self._raging, f"the run had no {self._unreached()}")
-            story = Story(Plan.draw(self._seed, number))
+        report = self.report
+        while report.jobs < self._jobs or self._raging or self._unreached():
+            overdue = report.jobs > self._jobs + 5000 and not self._raging and self._unreached()
+            expect(not overdue, f"the run had no {overdue}")
+            story = Story(Plan.draw(self._seed, next(self._numbers)))
             await self._judge(story, self._live)
             if story.plan.detached and story.ending != "job_not_found":
                 self._tasks.create_task(self._judge(story, self._read_again))
             if story.ending in ("bus_unavailable", "disconnected"):
-                await asyncio.sleep(0.5)  # or refusals, which take no time, would pass for jobs
+                await asyncio.sleep(0.5)  # refusals take no time, and would crowd out the rest
 
     async def _judge(self, story, check):
         try:
@@ -110,6 +114,7 @@ class Run:
     async def _live(self, story):
         await (self._sdk if story.plan.gateway is None else self._http).run(story)
         self.report.endings[story.ending] += 1
+        self.report.jobs += story.job is not None and story.ending != "bus_unavailable"
         writers = promises.check_answer(story)
         promises.check_ending(story, self._harms_since(story.began))
         self.report.seen["answers with a seam"] += len(writers) > 1

@@ -7,7 +7,7 @@ never removed, so it also records that this fabric needs keys.
 import hashlib
 import secrets
 import time
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from typing import Annotated, NamedTuple
 
 import msgspec
@@ -16,7 +16,7 @@ from msgspec import Meta, Struct
 from fabric.bus import Bus
 from fabric.bus.scripts import Script
 from fabric.errors import InvalidRequest
-from fabric.jobs import JobOptions, Name
+from fabric.jobs import JobOptions, Name, Seconds
 
 _TAG = "{keys}"
 _CREATE, _REVOKE, _SPEND = Script("create_key"), Script("revoke_key"), Script("spend_request")
@@ -35,6 +35,8 @@ class ApiKey(Struct, frozen=True, kw_only=True):
     max_priority: Annotated[int, Meta(ge=-(2**53), le=2**53)] | None = None
     requests_per_minute: Limit | None = None
     max_jobs: Limit | None = None
+    max_timeout: Seconds | None = None
+    max_keep: Seconds | None = None
     created: float = msgspec.field(default_factory=time.time)
 
     def check(self) -> None:
@@ -48,9 +50,19 @@ class ApiKey(Struct, frozen=True, kw_only=True):
             raise InvalidRequest(f"Bad key setting: {str(error).replace('`$.', '`')}") from None
         if self.defaults.keys() & {"tenant", "idempotency_key"}:
             raise InvalidRequest("A key can have no default for tenant or idempotency_key")
-        priority = options_from_text(self.defaults).priority
-        if "priority" in self.defaults and self.max_priority is not None and priority > self.max_priority:
-            raise InvalidRequest("The default priority is above the key's highest")
+        if excess := self.excess(options_from_text(self.defaults), self.defaults):
+            raise InvalidRequest(f"A default is too high. {excess}")
+
+    def excess(self, options: JobOptions, names: Container[str]) -> str | None:
+        """What to say if one of the named options is above this key's limit for it."""
+        for name, most in (
+            ("priority", self.max_priority),
+            ("timeout", self.max_timeout),
+            ("keep", self.max_keep),
+        ):
+            if most is not None and name in names and (getattr(options, name) or 0) > most:
+                return f"This key's highest {name} is {most}"
+        return None
 
 
 class Lookup(NamedTuple):

@@ -3,17 +3,17 @@
 from collections.abc import Awaitable, Callable
 from typing import Annotated, TypeVar
 
-import msgspec
 import typer
 
 from fabric.bus.api_keys import ApiKey, ApiKeys
 from fabric.cli._ask import ask
 from fabric.cli._options import AsJson, RedisUrl
+from fabric.cli._print import print_json
 from fabric.errors import InvalidRequest
 
 T = TypeVar("T")
 
-command = typer.Typer(help="Make, list and revoke the gateway's keys.", no_args_is_help=True)
+command = typer.Typer(help="Make, list and revoke the gateway's keys.")
 
 
 @command.command()
@@ -36,7 +36,13 @@ def create(
         int | None, typer.Option("--requests-per-minute", "--rpm", metavar="N", help="Across all gateways.")
     ] = None,
     max_jobs: Annotated[
-        int | None, typer.Option(metavar="N", help="Unfinished jobs at once, across all gateways.")
+        int | None, typer.Option(metavar="N", help="Concurrent jobs, queued or running.")
+    ] = None,
+    max_timeout: Annotated[
+        float | None, typer.Option(metavar="SECONDS", help="The longest that a job may take.")
+    ] = None,
+    max_keep: Annotated[
+        float | None, typer.Option(metavar="SECONDS", help="The longest that a finished job is kept.")
     ] = None,
     redis: RedisUrl = None,
 ) -> None:
@@ -49,6 +55,8 @@ def create(
         max_priority=max_priority,
         requests_per_minute=requests_per_minute,
         max_jobs=max_jobs,
+        max_timeout=max_timeout,
+        max_keep=max_keep,
     )
     typer.echo(_with_keys(redis, lambda keys: keys.create(key)))
 
@@ -58,7 +66,7 @@ def show(as_json: AsJson = False, redis: RedisUrl = None) -> None:
     """Show each key's name and settings."""
     found = _with_keys(redis, lambda keys: keys.all())
     if as_json:
-        typer.echo(msgspec.json.encode(found))
+        print_json(found)
     elif not found:
         typer.echo("There are no keys. Make one with `fabric keys create NAME`.", err=True)
     else:
@@ -87,6 +95,8 @@ def _settings(key: ApiKey) -> str:
         "max-priority": key.max_priority,
         "requests-per-minute": key.requests_per_minute,
         "max-jobs": key.max_jobs,
+        "max-timeout": key.max_timeout,
+        "max-keep": key.max_keep,
         **key.defaults,
     }
     return "  ".join(f"{name}={value}" for name, value in settings.items() if value is not None)

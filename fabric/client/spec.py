@@ -22,7 +22,7 @@ def specify(
 ) -> Spec:
     requires = tuple(sorted(set(options.requires)))
     key = options.idempotency_key
-    keep = (HOUR if detached or key else 0) if options.keep is None else options.keep
+    timeout, keep = lifetimes(options, detached)
     queue_timeout = options.queue_timeout or (None if detached else 120)
     return Spec(
         pool=msgspec.json.encode((model, request.route, *requires)).decode(),
@@ -36,7 +36,7 @@ def specify(
         headers=request.headers,
         volume=len(request.body),
         detached=detached,
-        timeout=_ms(options.timeout or (24 * HOUR if detached else HOUR)),
+        timeout=_ms(timeout),
         queue_timeout=_ms(queue_timeout) if queue_timeout else None,
         keep=_ms(keep),
         linger=_ms(options.linger) if options.linger else None,
@@ -51,6 +51,12 @@ def specify(
         quota_limit=quota[1] if quota else None,
         label=label,
     )
+
+
+def lifetimes(options: JobOptions, detached: bool) -> tuple[float, float]:
+    """A job's `timeout` and `keep`."""
+    keep = (HOUR if detached or options.idempotency_key else 0) if options.keep is None else options.keep
+    return options.timeout or (24 * HOUR if detached else HOUR), keep
 
 
 def _ms(seconds: float) -> int:

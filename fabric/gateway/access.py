@@ -6,7 +6,10 @@ import secrets
 import time
 from collections.abc import Mapping
 
+import msgspec
+
 from fabric.bus.api_keys import ApiKey, ApiKeys, digest, options_from_text
+from fabric.client.spec import lifetimes
 from fabric.gateway.problems import Forbidden, RateLimited, Unauthorized
 from fabric.jobs import JobOptions
 
@@ -22,26 +25,29 @@ class Grant:
         self.quota = (key.name, key.max_jobs) if key and key.max_jobs else None
         self.models = frozenset(map(_plain, key.models)) if key else frozenset()
         """The only models allowed, if there are any."""
-        self._usual = self._options({})
+        self._usual = [self._options({}, detached) for detached in (False, True)]
 
     def allows(self, model: str) -> bool:
         return not self.models or _plain(model) in self.models
 
-    def options(self, asked: Mapping[str, str]) -> JobOptions:
+    def options(self, asked: Mapping[str, str], detached: bool) -> JobOptions:
         """The options of a job whose headers asked for these."""
-        return self._options(asked) if asked else self._usual
+        return self._options(asked, detached) if asked else self._usual[detached]
 
-    def _options(self, asked: Mapping[str, str]) -> JobOptions:
-        if self.key is None:
+    def _options(self, asked: Mapping[str, str], detached: bool) -> JobOptions:
+        if (key := self.key) is None:
             return options_from_text(asked)
-        highest = self.key.max_priority
-        usual = {"priority": str(min(0, highest or 0)), **self.key.defaults}
-        options = options_from_text({**usual, **asked, "tenant": self.key.tenant})
-        if highest is not None and options.priority > highest:
-            raise Forbidden(f"This key's highest priority is {highest}")
+        usual = {"priority": str(min(0, key.max_priority or 0)), **key.defaults}
+        options = options_from_text({**usual, **asked, "tenant": key.tenant})
+        if excess := key.excess(options, asked):
+            raise Forbidden(excess)
         # Waiting for replicas that are not there holds a Redis connection that every tenant needs.
-        if "replicas" in asked and options.replicas > self._usual.replicas:
-            raise Forbidden(f"This key may wait for at most {self._usual.replicas} replicas")
+        if "replicas" in asked and options.replicas > (most := self._usual[detached].replicas):
+            raise Forbidden(f"This key may wait for at most {most} replicas")
+        if key.max_timeout or key.max_keep:  # the fabric's own defaults may be above them
+            timeout, keep = lifetimes(options, detached)
+            timeout, keep = min(timeout, key.max_timeout or timeout), min(keep, key.max_keep or keep)
+            return msgspec.structs.replace(options, timeout=timeout, keep=keep)
         return options
 
 

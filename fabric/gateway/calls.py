@@ -38,7 +38,8 @@ class Calls:
 
     async def post(self, exchange: Exchange, grant: Grant) -> None:
         wishes = intake.read_headers(exchange.headers)
-        options = grant.options(wishes.options)
+        detached = wishes.detach or wishes.respond_async
+        options = grant.options(wishes.options, detached)
         body = await exchange.body(self._max_body)
         began = time.monotonic()
         content_type = exchange.headers.get("Content-Type", "")
@@ -48,7 +49,6 @@ class Calls:
             request = msgspec.structs.replace(request, model=model)
         await self._access.spend(grant)
 
-        detached = wishes.detach or wishes.respond_async
         source: Source
         if detached:
             job_id, ticket = await self._submit(request, options, grant)

@@ -21,6 +21,7 @@ from fabric.client.asynchronous import AsyncClient
 from fabric.client.caller import Caller
 from fabric.client.feed import Feed, Piece
 from fabric.client.results import decode
+from fabric.client.spec import HOUR
 from fabric.engines import sse
 from fabric.errors import BusUnavailable, FabricError, InvalidRequest
 from fabric.gateway.source import Opener, Source
@@ -28,8 +29,6 @@ from fabric.jobs import Head, JobOptions, Request
 from fabric.pipeline import Outputs, Pipeline, StepFailed
 from fabric.pipeline.links import BLACK_LIST
 from fabric.pipeline.results import Data
-
-RUN_SECONDS = 3600  # as for an attached job
 
 log = logging.getLogger("fabric.gateway")
 _closing: set[asyncio.Task[None]] = set()
@@ -92,7 +91,7 @@ def _job_options(options: JobOptions) -> Data:
     usual = msgspec.structs.asdict(JobOptions())
     asked = {name: value for name in usual if (value := getattr(options, name)) != usual[name]}
     asked.pop("idempotency_key", None)  # some clients send one with every request
-    return {"timeout": RUN_SECONDS, **asked, "tenant": options.tenant, "priority": options.priority}
+    return {"timeout": HOUR, **asked, "tenant": options.tenant, "priority": options.priority}
 
 
 def _question(messages: list[Data]) -> str:

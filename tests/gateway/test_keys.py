@@ -5,8 +5,9 @@ import json
 
 import pytest
 
-from fabric.bus.api_keys import ApiKeys
+from fabric.bus.api_keys import ApiKey, ApiKeys
 from fabric.client.caller import Caller
+from fabric.gateway.access import Grant
 from fabric.routes import STANDARD
 from fabric.testing import read
 from tests.gateway.web import ASYNC, DETACH, Web, chat, form, streamed, text
@@ -137,6 +138,24 @@ def test_a_key_gives_defaults_and_a_highest_priority(site, web, keys):
     assert client.post(chat(), {"X-Fabric-Replicas": "1"}).problem == (403, "forbidden")
 
 
+def test_a_key_bounds_how_long_its_jobs_last_and_are_kept(site, web, engine, keys):
+    client = web.with_key(create(site.rig, "brief", "--max-timeout", 1, "--max-keep", 1))
+    for option in "Timeout", "Keep":
+        assert client.post(chat(), {f"X-Fabric-{option}": "1.5"}).problem == (403, "forbidden")
+
+    engine.inject("hold", times=None)
+    kept = [client.post(chat(), ASYNC).job, client.post(chat(), ASYNC | {"X-Fabric-Keep": "1"}).job]
+    attached = client.post(chat(), {"Idempotency-Key": "brief"})
+    assert attached.problem == (504, "job_timeout")
+    until(lambda: all(client.get(f"/v1/jobs/{job}").status == 404 for job in [*kept, attached.job]))
+
+
+def test_a_keys_longest_times_lengthen_nothing():
+    grant = Grant(ApiKey(name="k", tenant="k", max_timeout=7200, max_keep=60))
+    attached, detached = grant.options({}, detached=False), grant.options({}, detached=True)
+    assert (attached.timeout, attached.keep, detached.timeout, detached.keep) == (3600, 0, 7200, 60)
+
+
 def test_a_key_limits_the_models_that_it_can_use_and_see(site, web, keys):
     client = web.with_key(create(site.rig, "narrow", "--model", "m"))
     assert client.post(chat()).status == 200
@@ -203,6 +222,8 @@ def test_list_shows_each_keys_settings(site, keys):
         ["create", "x", "--default", "timeout=soon"],
         ["create", "x", "--default", "tenant=bob"],
         ["create", "x", "--default", "priority=2", "--max-priority", "1"],
+        ["create", "x", "--default", "keep=2", "--max-keep", "1"],
+        ["create", "x", "--max-timeout", "nan"],
         ["revoke", "x"],
     ],
     ids=repr,

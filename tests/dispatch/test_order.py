@@ -123,3 +123,15 @@ async def test_a_model_is_known_for_as_long_as_the_shard_is_told(stage):
     assert await call("TTL", models) > 2 * 86_400
     await stage.caller.configure(model_memory=86_400)
     assert await steering.catalog(stage.shard) == ({}, [])
+
+
+async def test_a_newcomer_does_not_take_the_slot_that_its_own_sweep_frees(stage):
+    await stage.worker(models=("a", "b"))
+    overdue = await stage.submit(model="a")
+    urgent = await stage.submit(model="a", priority=9)
+    prefix, call = stage.shard.prefix, stage.shard.link.call
+    await stage.rewrite(overdue, submitted=0)
+    await call("ZADD", f"{prefix}due", 0, overdue)
+    await call("HDEL", f"{prefix}shard", "swept")
+    newcomer = await stage.submit(model="b")
+    assert [await stage.where(job) for job in (overdue, urgent, newcomer)] == ["failed", "w", "queued"]

@@ -55,6 +55,22 @@ async def test_either_legs_failure_frees_both_and_fences_the_other(stage, failin
     assert await stage.where(job) == "queued"
 
 
+@pytest.mark.parametrize("failing", [0, 1])
+async def test_the_only_pair_gets_a_retry_as_soon_as_its_backoff_is_over(stage, failing):
+    legs = [await stage.worker("p", **PREFILL), await stage.worker("d", **DECODE)]
+    await stage.worker("partnerless", role="decode", pairs_with=("y",))
+    job = await stage.submit()
+    await legs[failing].end(job, "failed")
+    await stage.end_backoff(job)
+    assert job in await legs[1].jobs()
+
+
+@pytest.mark.parametrize("half", [PREFILL, DECODE])
+async def test_a_job_says_that_half_a_pair_is_not_enough(stage, half):
+    await stage.worker(**half)
+    assert "compatible partner" in (await stage.caller.status(await stage.submit())).waiting_for
+
+
 def pair(rig, kind, role, **settings):
     engine = rig.engine(kind=kind, role=role, name=role, **settings)
     peer = []

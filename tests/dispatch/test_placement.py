@@ -2,6 +2,7 @@
 
 import collections
 
+from fabric.bus import working
 from tests.support import eventually
 
 LONG = "a long prompt " * 300
@@ -149,3 +150,31 @@ async def test_jobs_that_each_lost_two_engines_run_apart(stage):
     innocent = await stage.submit()
     assert (await survivor.jobs()).keys() == {jobs[0], innocent}
     assert await survivor.work_through() == [jobs[0], innocent, jobs[1]]
+
+
+async def test_half_an_answer_tries_an_unprobed_worker_before_the_one_that_failed_it(stage):
+    failing, job = await stage.worker("failing"), await stage.submit()
+    await stage.worker("unprobed", continues="unknown")
+    await failing.write(job, kind="crashed")
+    assert await stage.where(job) == "unprobed"
+
+
+async def test_a_retry_does_not_hold_out_for_a_worker_that_cannot_continue_it(stage):
+    failing, job = await stage.worker("failing"), await stage.submit()
+    await stage.worker("unable", continues="no")
+    await failing.write(job, kind="failed")
+    assert await stage.where(job) != "unable"
+    await stage.end_backoff(job)
+    assert job in await failing.jobs()
+
+
+async def test_a_crowd_of_such_jobs_holds_up_no_other_retry(stage):
+    jobs = [await stage.submit() for _ in range(40)]
+    for _ in range(2):
+        doomed = await stage.worker(capacity=40)
+        doomed.pulse.state = "unhealthy"
+        for job in jobs:
+            await doomed.write(job, kind="crashed")
+    leaving, innocent = await stage.worker(capacity=2), await stage.submit()
+    await working.depart(stage.shard, leaving.id)
+    assert (await (await stage.worker(capacity=3)).jobs()).keys() == {jobs[0], innocent}

@@ -78,6 +78,37 @@ async def test_a_job_yields_only_a_few_times(stage):
     assert await stage.where(await stage.submit()) == "queued"
 
 
+async def test_a_retry_that_backs_off_keeps_no_other_job_from_preempting(stage):
+    worker = await stage.worker()
+    retry = await stage.submit()
+    await worker.end(retry, "failed")
+    await stage.rewrite(retry, retry_at=10**13)
+    await worker.jobs()
+    batch = await stage.submit(**BATCH)
+    assert await stage.where(batch) == "w"
+    urgent = await stage.submit()
+    assert [await stage.where(job) for job in (retry, batch, urgent)] == ["queued", "queued", "w"]
+
+
+async def test_a_free_slot_that_a_job_cannot_use_does_not_keep_it_from_preempting(stage):
+    first, job = await stage.worker("first"), await stage.submit()
+    await stage.worker("able")
+    await stage.submit(**BATCH)
+    await stage.worker("unable", continues="no")
+    await first.write(job)
+    await working.depart(stage.shard, first.id)
+    assert await stage.where(job) == "able"
+
+
+async def test_nobody_yields_to_a_job_that_only_waits_for_its_cache(stage):
+    await stage.caller.configure(warm_wait=60)
+    warm = await stage.worker("warm")
+    await warm.end(await stage.submit(session="s"))
+    batch = await stage.submit(**BATCH)
+    await stage.worker("cold")
+    assert [await stage.where(job) for job in (await stage.submit(session="s"), batch)] == ["queued", "warm"]
+
+
 @pytest.mark.parametrize("streamed", [True, False])
 def test_a_preempted_answer_arrives_whole(rig, streamed):
     engine = rig.engine()

@@ -63,6 +63,14 @@ class Stage:
         assert word == "accepted"
         return job
 
+    async def rewrite(self, job, **state):
+        key, call = f"{self.shard.prefix}job:{job}", self.shard.link.call
+        await call("HSET", key, "state", json.dumps(json.loads(await call("HGET", key, "state")) | state))
+
+    async def end_backoff(self, job):
+        seconds, micros = await self.shard.link.call("TIME")
+        await self.rewrite(job, retry_at=int(seconds) * 1000 + int(micros) // 1000)
+
     async def where(self, job):
         """The name of the worker that is running it, or else its state."""
         status = await self.caller.status(job)

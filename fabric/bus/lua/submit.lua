@@ -40,6 +40,7 @@ local function accept(id, spec_json, spec, body)
 end
 
 Upkeep.sweep()
+if next(woken.workers) then dispatch() end -- a slot that the sweep freed is for those who were waiting
 local replies = {}
 for i = 2, #ARGV, 3 do
   local id, spec = ARGV[i], cjson.decode(ARGV[i + 1])

@@ -20,6 +20,15 @@ local function next_of(pool, passed)
   return ahead and not (unread and goes_before(unread, ahead)) and ahead or unread
 end
 
+-- A free seat, or else one that another job yields. With none, also whether that is true of every
+-- job behind this one. A job that is ahead may refuse a seat that they would take.
+local function find_seat(job)
+  local seat, waits = Placement.seat(job)
+  if seat or waits then return seat end
+  local yielded, outranks = Yielding.preempt(job)
+  return yielded, not (yielded or outranks and job.state.ahead or Placement.has_room(job))
+end
+
 local function dispatch()
   local open, passed, heads = woken.pools, {}, nil
   for pool in pairs(open) do open[pool] = Pool.get(pool) and Pool.get(pool).queued > 0 or nil end
@@ -41,12 +50,10 @@ local function dispatch()
 
     local job, pool = first.job, first.job.spec.pool
     local in_time = Life.enforce(job)
-    local seat = in_time and Placement.seat(job)
-    local no_room = in_time and not seat and not Placement.has_room(job)
-    if no_room then seat = Yielding.preempt(job) end
+    local seat, no_room
+    if in_time then seat, no_room = find_seat(job) end
     if seat then
       Life.assign(job, seat)
-      Warmth.note(job, seat.worker)
       heads = nil -- a tenant's turn has passed, which may reorder any pool
     elseif no_room then
       open[pool], heads[pool] = nil, nil
@@ -68,7 +75,6 @@ local function enqueue(job, brief)
   local seat = Pool.get(job.spec.pool).queued == 1 and Placement.seat(job)
   if not seat then return Lane.wait(job) end
   Life.assign(job, seat, not seat.prefill and brief)
-  Warmth.note(job, seat.worker)
 end
 
 local function commit()

@@ -73,14 +73,16 @@ end
 
 local function leave_ahead(job)
   if not job.state.ahead then return end
-  call('ZREM', P .. 'ahead:' .. job.spec.pool, job.state.age .. job.id)
+  call('ZREM', P .. 'ahead:' .. job.spec.pool, job.state.ahead .. job.id)
   job.state.ahead = nil
 end
 
+-- Suspects go last. They run one to a worker, so a crowd of them would hide the rest for long.
 function Lane.put_ahead(job)
+  local state = job.state
   hand(job, AHEAD)
-  job.state.ahead = true
-  call('ZADD', P .. 'ahead:' .. job.spec.pool, -job.spec.priority, job.state.age .. job.id)
+  state.ahead = state.suspect and '9' .. string.sub(state.age, 2) or state.age
+  call('ZADD', P .. 'ahead:' .. job.spec.pool, -job.spec.priority, state.ahead .. job.id)
 end
 
 function Lane.give(job, worker)

@@ -10,6 +10,7 @@
 --#include pools
 --#include lanes
 --#include output
+--#include warmth
 
 local Life = {}
 
@@ -49,6 +50,7 @@ function Life.assign(job, seat, brief)
   state.phase, state.began, state.started, state.base = 'running', now, state.started or now, job.size
   state.worker, state.worker_name, state.provider = worker.id, worker.name, worker.provider
   Worker.occupy(worker, job, 1)
+  Warmth.note(job, worker)
   if prefill then
     state.prefill = prefill.id
     state.pair = { prefill = Profile.get(prefill.id).peer, decode = Profile.get(worker.id).peer }
@@ -129,7 +131,7 @@ function Life.requeue(job, reason, blamed, lost)
   if state.counted and not blamed then state.attempts = state.attempts - 1 end
   unseat(job)
   if not job.spec.streamed and job.size > 0 then Output.clear(job) end
-  state.phase = 'queued'
+  state.phase, state.suspect = 'queued', (state.crashes or 0) >= 2 or nil
   Pool.count(job.spec.pool, 1, -1)
   Lane.put_ahead(job)
   Job.save(job)
@@ -166,11 +168,8 @@ function Life.fail(job, culprit, ending)
   state.retry_at = now + math.min(250 * 2 ^ (state.streak - 1), 8000)
   state.failed_on = state.streak > 1 and state.streak < 8 and state.failed_on or {}
   state.failed_on[culprit] = true
+  if ending.kind == 'crashed' then state.crashes = (state.crashes or 0) + 1 end
   Life.requeue(job, ending.reason, blamed, ending.lost and culprit == state.worker)
-  if ending.kind == 'crashed' then
-    state.crashes = (state.crashes or 0) + 1
-    state.suspect = state.crashes >= 2
-  end
   if state.attempts == 0 and not state.yields then -- it has yet to start, so its queue timeout holds
     state.started = nil
     call('ZADD', P .. 'due', 'LT', Job.due(job), job.id)
@@ -196,9 +195,11 @@ end
 
 function Life.waiting_for(job)
   local spec = job.spec
-  if Pool.has(spec.pool, function() return true end) then
+  local served, half_a_pair = Pool.has(spec.pool, function() return true end)
+  if served then
     return (job.state.retry_at or 0) > now and "a retry's backoff" or 'a free slot for model ' .. spec.model
   end
+  if half_a_pair then return 'a compatible partner for a prefill or decode worker of model ' .. spec.model end
   local capabilities = spec.requires and ' with ' .. table.concat(spec.requires, ', ') or ''
   return 'a ready worker' .. capabilities .. ' that serves ' .. spec.route .. ' for model ' .. spec.model
 end

@@ -16,23 +16,34 @@ function Placement.must_continue(job)
   return job.state.resume == 'continue' or job.state.resume == 'either'
 end
 
+local function failed_it(job, worker)
+  return job.state.failed_on and job.state.failed_on[worker.id]
+end
+
+local function unable(job, worker)
+  return Placement.must_continue(job) and Placement.ability_to_continue(job, worker) == ABILITY.no
+end
+
 -- A job runs on a worker only if all three of these rules allow it.
 
 -- A first retry goes to another worker at once. Any other waits out its backoff.
 local function retries_back_off(job, worker)
   local state = job.state
   if not state.failed_on then return true end
-  if not state.failed_on[worker.id] then return state.streak == 1 or now >= state.retry_at end
-  return now >= state.retry_at + SHUN
-    or now >= state.retry_at and not Pool.has(job.spec.pool, function(other) return not state.failed_on[other.id] end)
+  if not failed_it(job, worker) then return state.streak == 1 or now >= state.retry_at end
+  return now >= state.retry_at + SHUN or now >= state.retry_at and not Pool.has(job.spec.pool, function(other)
+    return not failed_it(job, other) and (unable(job, worker) or not unable(job, other))
+  end)
 end
 
--- Half an answer goes to a worker as able to continue it as any in the pool.
+-- Half an answer goes to a worker as able to continue it as any in the pool. One that may be able
+-- goes before one that is able but has failed the job.
 local function answers_go_on(job, worker)
   if not Placement.must_continue(job) then return true end
   local ability = Placement.ability_to_continue(job, worker)
-  return ability == ABILITY.yes
-    or not Pool.has(job.spec.pool, function(other) return Placement.ability_to_continue(job, other) > ability end)
+  return ability == ABILITY.yes or not Pool.has(job.spec.pool, function(other)
+    return Placement.ability_to_continue(job, other) > ability and (ability == ABILITY.no or not failed_it(job, other))
+  end)
 end
 
 -- A job that has lost two engines may be what kills them, or a bystander. Kept apart, they show which.
@@ -49,13 +60,6 @@ local function best_free(job, role, wanted)
   return Pool.first(job.spec.pool, P .. 'free:' .. role, nil, function(worker)
     return Worker.has_slot(worker) and wanted(worker)
   end)
-end
-
-local function compatible(prefill, decode)
-  for _, tag in ipairs(Profile.get(prefill.id).pairs_with) do
-    if contains(Profile.get(decode.id).pairs_with, tag) then return true end
-  end
-  return false
 end
 
 -- The seat that a slot on this worker gives the job, if any. A decode worker needs a partner: the
@@ -95,10 +99,11 @@ local function with_warmth(job, seat)
   end
   local waits = own and now < job.state.submitted + setting('warm_wait') * 1000
     and (job.state.ahead or call('ZCARD', P .. 'ahead:' .. pool) < WARM_WAITERS)
-  return not waits and seat or nil
+  return not waits and seat or nil, waits
 end
 
 -- A pair if one is free; else a mixed worker, preferring a loaded model and then a warm cache.
+-- With no seat, also whether the job chose to wait for its cache.
 function Placement.seat(job)
   local seat = best_seat(job, 'decode', allows) or best_seat(job, 'mixed', allows)
   if not seat or seat.prefill or setting('policy') ~= 'fastest' then return seat end

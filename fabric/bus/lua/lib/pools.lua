@@ -91,11 +91,26 @@ function Pool.first(id, ranking, below, wanted)
   end
 end
 
--- Whether the pool has a ready worker, busy or not, that is `wanted`. A large pool is sampled.
-function Pool.has(id, wanted)
-  for _, member in ipairs(call('SRANDMEMBER', P .. 'serves:' .. id, 64)) do
-    local worker = Worker.get(member)
-    if Worker.ready(worker) and worker.role ~= 'prefill' and wanted(worker) then return true end
+local function compatible(worker, partner)
+  for _, tag in ipairs(Profile.get(worker.id).pairs_with) do
+    if contains(Profile.get(partner.id).pairs_with, tag) then return true end
   end
   return false
+end
+
+-- Whether the pool has a mixed worker or a whole pair, busy or not, that is ready and `wanted`.
+-- If not, also whether it has half a pair. A large pool is sampled.
+function Pool.has(id, wanted)
+  local halves = { prefill = {}, decode = {} }
+  for _, member in ipairs(call('SRANDMEMBER', P .. 'serves:' .. id, 64)) do
+    local worker = Worker.get(member)
+    if Worker.ready(worker) and wanted(worker) then
+      if worker.role == 'mixed' then return true end
+      for _, partner in ipairs(worker.role == 'prefill' and halves.decode or halves.prefill) do
+        if compatible(worker, partner) then return true end
+      end
+      table.insert(halves[worker.role], worker)
+    end
+  end
+  return false, #halves.prefill + #halves.decode > 0
 end

@@ -31,16 +31,18 @@ local function loses_less(a, b)
 end
 
 -- Frees a seat for the job, if a preemptible one of lower priority has one that suits it.
+-- With no seat, also whether there is such a job at all.
 function Yielding.preempt(job)
-  local victim, seat, compared = nil, nil, 0
+  local victim, seat, compared, outranks = nil, nil, 0, false
   Pool.first(job.spec.pool, P .. 'preemptible', job.spec.priority, function(worker)
+    outranks = true
     local offered = Worker.ready(worker) and worker.running <= worker.capacity and Placement.seat_on(job, worker)
     local candidate = offered and victim_on(worker, job.spec.priority)
     if candidate and (not victim or loses_less(candidate, victim)) then victim, seat = candidate, offered end
     compared = compared + (candidate and 1 or 0)
     return compared == VICTIMS_COMPARED
   end)
-  if not victim then return nil end
+  if not victim then return nil, outranks end
   victim.state.yields = (victim.state.yields or 0) + 1
   Life.requeue(victim, 'it yielded to a job of higher priority')
   return seat

@@ -6,7 +6,7 @@ import re
 from collections.abc import AsyncIterator, Mapping, Sequence
 
 from fabric.pipeline.graph import Edge
-from fabric.pipeline.results import Data
+from fabric.pipeline.results import Data, text_of
 from fabric.pipeline.sentences import Sentence, Sentences
 
 BLACK_LIST = "downstream_black_list"
@@ -99,6 +99,16 @@ class Outlet:
         for link in links:
             link.close(None)
         self.links = [link for link in self.links if link not in links]
+
+
+def recite(edge: Edge, outputs: dict[str, Data]) -> Link:
+    """Stands in for a stream that gave no sentence, with the texts that it takes out of these outputs."""
+    outlet = Outlet([link := Link(edge)])
+    for step, output in outputs.items():
+        outlet.say(text_of(output) + "\n")
+        outputs[step] = {key: value for key, value in output.items() if key != "text"}
+    outlet.close({})
+    return link
 
 
 def merge(outputs: Mapping[str, Data]) -> Data:

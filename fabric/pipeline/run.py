@@ -8,7 +8,7 @@ from fabric import tracing
 from fabric.errors import InvalidRequest, JobTimeout
 from fabric.pipeline.context import Context
 from fabric.pipeline.graph import Graph, Node
-from fabric.pipeline.links import Link, Outlet
+from fabric.pipeline.links import Link, Outlet, recite
 from fabric.pipeline.results import Data, Outputs
 from fabric.pipeline.streams import Buffer
 from fabric.pipeline.turn import Tick, Turn
@@ -67,7 +67,9 @@ class Run:
         for link in inlets:
             if link is not stream and (output := await link.output()) is not None:
                 inputs[link.edge.source] = output
-        if not (await stream.speaks() if stream else inputs):
+        if stream and not await stream.speaks():
+            stream = recite(stream.edge, inputs)
+        if not (stream.spoke if stream else inputs):
             outlet.skip()
             return
         span = self._tracer.step(node.name) if self._tracer else contextlib.nullcontext()

@@ -103,6 +103,15 @@ def test_a_source_with_no_sentence_skips_its_follower_and_one_with_no_text_fails
         pipeline.run({"answer": "Hi."})
 
 
+@pytest.mark.parametrize(("said", "heard"), [({"text": "No."}, "NO."), ({"voice": "low"}, "")])
+def test_a_follower_whose_stream_is_pruned_runs_on_the_text_that_remains(said, heard):
+    pipeline = sentences(("llm", talk), ("say", shout))
+    pipeline.add("guard", lambda _: {**said, "downstream_black_list": ["llm"]})
+    pipeline.flow_to("guard", "llm").flow_to("guard", "say")
+    assert "".join(part.text for part in pipeline.stream({})) == heard
+    assert list(pipeline.run({})) == (["say", "guard"] if heard else ["guard"])
+
+
 def test_a_guard_on_sentences_stops_the_rest():
     def guard(inputs):
         return {"text": "Stopped.", "downstream_black_list": [".*"]} if "bad" in inputs["text"] else inputs

@@ -26,14 +26,13 @@ class Context(contextlib.AsyncExitStack):
         checked, _ = bodies.split(keywords, {})
         if checked.idempotency_key:
             raise InvalidRequest("A pipeline's run is many jobs, so it cannot have an idempotency key.")
-        self._given = client
+        self._client = client
         self.timeout = checked.timeout
-        self.params = dict(keywords)
+        self.params = _given(keywords)
         """Generation parameters, for model steps."""
+        self.params["extra_body"] = _given(keywords.get("extra_body") or {})
         self.options = {
-            name: value
-            for name in JobOptions.__struct_fields__
-            if (value := self.params.pop(name, None)) is not None
+            name: self.params.pop(name) for name in JobOptions.__struct_fields__ if name in self.params
         }
         """For every job of the run."""
         self.options.pop("timeout", None)
@@ -41,7 +40,7 @@ class Context(contextlib.AsyncExitStack):
 
     @cached_property
     def client(self) -> AsyncClient:
-        return self._given or self.push_async_exit(AsyncClient())
+        return self._client or self.push_async_exit(AsyncClient())
 
     @cached_property
     def http(self) -> "ClientSession":
@@ -56,3 +55,8 @@ class Context(contextlib.AsyncExitStack):
             self.usage.output_tokens + more.output_tokens,
             self.usage.cached_tokens + more.cached_tokens,
         )
+
+
+def _given(values: Mapping[str, Any]) -> dict[str, Any]:
+    """Some clients send null for all that their user left out, which must not undo a step's own choice."""
+    return {name: value for name, value in values.items() if value is not None}

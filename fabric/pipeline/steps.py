@@ -83,7 +83,8 @@ class Model(Step):
             raise ValueError(f"a model needs `messages`, `prompt` or `text`, and was given {list(inputs)}")
         params = {} if self._fixed else context.params
         keywords = self._keywords | params | context.options
-        keywords["extra_body"] = (self._keywords.get("extra_body") or {}) | (params.get("extra_body") or {})
+        own = {k: v for k, v in (self._keywords.get("extra_body") or {}).items() if k not in params}
+        keywords["extra_body"] = own | params.get("extra_body", {})
         if call.live:
             async with context.client.stream(inputs[key], **keywords) as chunks:
                 async for chunk in chunks:

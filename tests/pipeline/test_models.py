@@ -55,6 +55,18 @@ def test_generation_parameters_reach_model_steps_that_are_not_fixed(client, engi
     assert "priority" not in body
 
 
+@pytest.mark.parametrize(
+    ("own", "given", "tokens"),
+    [
+        ({"max_tokens": 2}, {"max_tokens": None}, 2),
+        ({"max_tokens": 2}, {"extra_body": {"max_tokens": None}}, 2),
+        ({"extra_body": {"max_tokens": 2}}, {"max_tokens": 7}, 7),
+    ],
+)
+def test_a_runs_parameter_replaces_a_steps_own_unless_it_is_none(client, own, given, tokens):
+    assert chat(**own).run({"text": "hi"}, client=client, **given).usage.output_tokens == tokens
+
+
 @pytest.mark.parametrize("streamed", [False, True])
 def test_reasoning_and_tool_calls_are_in_the_output(client, engine, streamed):
     engine.configure(reasoning=3)

@@ -96,7 +96,9 @@ async def run(target: Target, load: Load, on_end: Callable[[Sample], None] = lam
         await on_schedule(send, itertools.islice(arrivals(load.rate, load.seconds, load.seed), load.requests))
     else:
         await asyncio.gather(*(call_in_turn() for _ in range(load.concurrency)))
-    return tally.report(load, perf_counter() - began)
+    # Arrivals may stop well before the time is up, and a rate is over that silence too.
+    least = 0 if tally.count == load.requests else load.seconds
+    return tally.report(load, max(perf_counter() - began, least))
 
 
 def arrivals(rate: float, seconds: float, seed: int) -> Iterator[float]:
@@ -118,11 +120,12 @@ async def on_schedule(send: Callable[[float], Coroutine[Any, Any, None]], times:
 
 class _Tally:
     def __init__(self) -> None:
-        self._tokens = 0
+        self.count = self._tokens = 0
         self._errors: Counter[str] = Counter()
         self._first_tokens, self._gaps, self._latencies = array("d"), array("d"), array("d")
 
     def add(self, timing: Sample) -> None:
+        self.count += 1
         if timing.error:
             self._errors[str(timing.error)] += 1
             return

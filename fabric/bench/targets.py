@@ -7,12 +7,13 @@ from typing import Any, Protocol
 import aiohttp
 from yarl import URL
 
-from fabric import routes
 from fabric.client.asynchronous import AsyncClient
 from fabric.client.bodies import Prompt
 from fabric.engines import sse
 from fabric.engines.answer import Answer, loads
 from fabric.errors import EngineError, InvalidRequest
+
+_CHAT = "/chat/completions"
 
 
 class Target(Protocol):
@@ -39,7 +40,7 @@ class FabricTarget:
 
 class UrlTarget:
     def __init__(self, session: aiohttp.ClientSession, base: str, body: Mapping[str, Any]) -> None:
-        self._session, self._url, self._body = session, base + routes.CHAT, body
+        self._session, self._url, self._body = session, base + _CHAT, body
 
     async def ask(self, prompt: Prompt, max_tokens: int, on_output: Callable[[str], None]) -> int | None:
         messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
@@ -82,14 +83,16 @@ async def url_target(
 
 
 def _base(url: str) -> str:
+    """What OpenAI's clients call the base URL. Not every server has it at /v1."""
     with contextlib.suppress(ValueError):
         if (parsed := URL(url)).scheme in ("http", "https") and parsed.host:
-            return url.rstrip("/").removesuffix("/chat/completions").removesuffix("/v1")
+            url = url.rstrip("/")
+            return url.removesuffix(_CHAT) if url.endswith(_CHAT) else url.removesuffix("/v1") + "/v1"
     raise InvalidRequest("The URL must be like http://127.0.0.1:8000 or https://HOST/v1")
 
 
 async def _only_model(session: aiohttp.ClientSession, base: str) -> str:
-    async with _checked(session.get(f"{base}/v1/models")) as response:
+    async with _checked(session.get(f"{base}/models")) as response:
         listing = await response.read()
     try:
         names = [str(model["id"]) for model in loads(listing)["data"]]

@@ -41,6 +41,20 @@ async def test_a_closed_loop_waits_for_answers_and_poisson_does_not(rig, load, a
     assert len({request.json["messages"][0]["content"][:8] for request in engine.requests()}) == 10
 
 
+async def test_a_poisson_run_is_not_over_at_its_last_arrival(rig):
+    async with url_target(rig.engine(pace=0).url) as target:
+        report = await run(target, Load(rate=0.001, seconds=2, max_tokens=1))
+    assert report.succeeded == 1
+    assert report.requests_per_second <= 1 / 2
+
+
+async def test_a_whole_chat_url_is_used_as_it_is(rig):
+    engine, route = rig.engine(), "/api/v3/chat/completions"
+    engine.reply('data: {"choices":[{"delta":{"content":"hi"},"finish_reason":"stop"}]}\n\n', route=route)
+    async with url_target(engine.url + route, "m") as target:
+        assert (await sample(target, "hi", 1)).text == "hi"
+
+
 async def test_an_answer_that_is_not_whole_counts_only_as_a_failure(rig):
     engine = rig.engine()
     for fault in ("status", "error", "cut", "end"):

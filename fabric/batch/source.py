@@ -11,10 +11,10 @@ from msgspec import Struct
 
 from fabric import routes
 from fabric.client import bodies
+from fabric.client.caller import MAX_BODY
 from fabric.errors import InvalidRequest
 from fabric.jobs import Request
 
-MAX_LINE = 32 * 2**20
 HAS_NUL = "has NUL bytes, as UTF-16 and binary files do. Save it as UTF-8 text"
 
 
@@ -121,11 +121,11 @@ def _texts(path: Path) -> Iterator[tuple[int, str]]:
     """Each line that is not blank, after its place in the file."""
     # Bytes that are not UTF-8 are carried along, so that the line which holds them can be named.
     with path.open(encoding="utf-8-sig", errors="surrogateescape") as file:
-        for place, text in enumerate(iter(lambda: file.readline(MAX_LINE + 1), ""), start=1):
+        for place, text in enumerate(iter(lambda: file.readline(MAX_BODY + 1), ""), start=1):
             if "\0" in text:  # no use in naming every line of such a file
                 raise InvalidRequest(f"{path}: line {place} {HAS_NUL}")
-            if len(text) > MAX_LINE:
-                raise InvalidRequest(f"{path}: line {place} is over the limit of {MAX_LINE // 2**20} MiB")
+            if len(text) > MAX_BODY:
+                raise InvalidRequest(f"{path}: line {place} is over the limit of {MAX_BODY // 2**20} MiB")
             if text := text.lstrip("\ufeff").strip():  # files that were joined have a BOM each
                 yield place, text
 

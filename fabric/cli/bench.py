@@ -1,3 +1,5 @@
+"""`fabric bench`"""
+
 import math
 import sys
 from pathlib import Path
@@ -14,33 +16,29 @@ _DEFAULT_CONCURRENCY, _DEFAULT_SECONDS = "8", 10
 _MOST = 100_000
 
 
-def _option(name: str, help: str, **more: Any) -> Any:
-    return typer.Option(
-        f"--{name}", envvar=f"FABRIC_BENCH_{name.upper().replace('-', '_')}", help=help, **more
-    )
-
-
 def command(
-    url: Annotated[str | None, _option("url", "An OpenAI-style server to load, not the fabric.")] = None,
-    model: Annotated[str | None, _option("model", "May be left out when there is only one.")] = None,
+    url: Annotated[str | None, typer.Option(help="An OpenAI-style server to load, not the fabric.")] = None,
+    model: Annotated[str | None, typer.Option(help="May be left out when there is only one.")] = None,
     concurrency: Annotated[
         str | None,
-        _option("concurrency", "Callers that each ask again at once.  [default: 8]", metavar="N,..."),
+        typer.Option(help="Callers that each ask again at once.  [default: 8]", metavar="N,..."),
     ] = None,
     rate: Annotated[
-        str | None, _option("rate", "Poisson arrivals a second instead.", metavar="R,...")
+        str | None, typer.Option(help="Poisson arrivals a second instead.", metavar="R,...")
     ] = None,
-    requests: Annotated[int | None, _option("requests", "Send this many in each run.", min=1)] = None,
+    requests: Annotated[int | None, typer.Option(help="Send this many in each run.", min=1)] = None,
     duration: Annotated[
-        float | None, _option("duration", "Seconds to send for.  [default: 10, without --requests]")
+        float | None, typer.Option(help="Seconds to send for.  [default: 10, without --requests]")
     ] = None,
-    prompt_tokens: Annotated[int, _option("prompt-tokens", "Words in a prompt.", min=0, max=10**7)] = 100,
-    max_tokens: Annotated[int, _option("max-tokens", "The limit on each answer.", min=1)] = 100,
-    extra_body: Annotated[str, _option("extra-body", "More fields for each request.", metavar="JSON")] = "{}",
-    api_key: Annotated[str | None, _option("api-key", "The bearer token for --url.")] = None,
-    timeout: Annotated[float, _option("timeout", "Seconds after which a request has failed.")] = 300,
-    seed: Annotated[int, _option("seed", "Fixes the times of Poisson arrivals.")] = 0,
-    plot: Annotated[Path | None, _option("plot", "Draw latency against throughput.", metavar="FILE")] = None,
+    prompt_tokens: Annotated[int, typer.Option(help="Words in a prompt.", min=0, max=10**7)] = 100,
+    max_tokens: Annotated[int, typer.Option(help="The limit on each answer.", min=1)] = 100,
+    extra_body: Annotated[str, typer.Option(help="More fields for each request.", metavar="JSON")] = "{}",
+    api_key: Annotated[str | None, typer.Option(help="The bearer token for --url.")] = None,
+    timeout: Annotated[float, typer.Option(help="Seconds after which a request has failed.")] = 300,
+    seed: Annotated[int, typer.Option(help="Fixes the times of Poisson arrivals.")] = 0,
+    plot: Annotated[
+        Path | None, typer.Option(help="Draw latency against throughput.", metavar="FILE")
+    ] = None,
     as_json: AsJson = False,
     redis: RedisUrl = None,
 ) -> None:

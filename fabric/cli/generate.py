@@ -9,10 +9,9 @@ import typer
 
 from fabric.cli._options import RedisUrl
 from fabric.client.blocking import Client
+from fabric.client.caller import MAX_BODY
 from fabric.errors import InvalidRequest
 from fabric.text import printable
-
-MAX_PROMPT = 32 * 2**20
 
 
 def command(
@@ -54,9 +53,9 @@ def command(
 
 
 def _read_stdin() -> str:
-    data = sys.stdin.buffer.read(MAX_PROMPT + 1)
-    if len(data) > MAX_PROMPT:
-        raise InvalidRequest(f"The prompt is over the limit of {MAX_PROMPT // 2**20} MiB")
+    data = sys.stdin.buffer.read(MAX_BODY + 1)
+    if len(data) > MAX_BODY:
+        raise InvalidRequest(f"The prompt is over the limit of {MAX_BODY // 2**20} MiB")
     try:
         return data.decode("utf-8-sig")
     except UnicodeDecodeError:

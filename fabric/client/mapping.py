@@ -14,6 +14,7 @@ from fabric.client.bodies import Prompt
 from fabric.client.callers import Callers
 from fabric.client.progress import Progress, watched
 from fabric.client.results import Result
+from fabric.client.spec import HOUR
 from fabric.client.streams import AsyncStream
 from fabric.client.window import Window, patiently
 from fabric.errors import FabricError, InvalidRequest
@@ -22,7 +23,6 @@ from fabric.jobs import JobOptions, Request
 Mapped: TypeAlias = Result | FabricError
 
 BACKLOG_WINDOWS = 16  # how far the others may get ahead of a slow prompt, since their results wait for it
-TIMEOUT_SECONDS = 3600
 
 
 class AsyncMap:
@@ -49,7 +49,7 @@ class AsyncMap:
         self._template = template
         self._model = template("").model  # what is wrong for every prompt is raised here, once
         # The window queues jobs on purpose, so a long wait for a slot is no sign of trouble.
-        patience = options.queue_timeout or options.timeout or TIMEOUT_SECONDS
+        patience = options.queue_timeout or options.timeout or HOUR
         self._options = replace(options, queue_timeout=patience)
         self._models: list[str] = []
         self._window = Window(lambda: callers.current.fleet(), self._models, options.requires, window)

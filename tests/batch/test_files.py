@@ -5,7 +5,8 @@ import json
 import pytest
 
 from fabric.batch.output import Output
-from fabric.batch.source import MAX_LINE, Source
+from fabric.batch.source import Source
+from fabric.client.caller import MAX_BODY
 from fabric.errors import EngineError, InvalidRequest, JobTimeout
 
 CHAT = {"model": "m", "messages": [{"role": "user", "content": "漢字 é\u2028😀"}], "novel": [1]}
@@ -90,7 +91,7 @@ def test_every_bad_line_is_named(load):
         assert cause in complaint.partition(f": line {place}: ")[2]
 
 
-@pytest.mark.parametrize(("size", "cause"), [(0, "no requests"), (MAX_LINE + 1, "line 1 is over the limit")])
+@pytest.mark.parametrize(("size", "cause"), [(0, "no requests"), (MAX_BODY + 1, "line 1 is over the limit")])
 def test_an_empty_file_and_an_endless_line_are_refused(load, size, cause):
     with pytest.raises(InvalidRequest, match=cause):
         load("x" * size)

@@ -196,7 +196,9 @@ class Engine:
         if seam and continues:  # a replay's own output includes what was delivered
             limits = replace(limits, max_output=limits.max_output - len(call.delivered))
         # A prefill leg ends with its first token, whether or not the job is streamed.
-        return await Reply(choose, limits, timed=request.streamed or call.prefills).of(message, self._pool)
+        reply = Reply(choose, limits, timed=request.streamed or call.prefills)
+        # A leg's handshake is good for one try, so only a new attempt may repeat it.
+        return await reply.of(message, self._pool, repeatable=not call.leg)
 
 
 def _is_refused(ending: Ending) -> bool:

@@ -48,13 +48,13 @@ class Pool:
         self._sweeper: asyncio.TimerHandle | None = None
         self._closed = False
 
-    async def send(self, request: bytes, receiver: Receiver) -> End:
+    async def send(self, request: bytes, receiver: Receiver, *, repeatable: bool = True) -> End:
         """Raises Unreachable. Cancelling it closes the connection, which is what stops an engine."""
         sent = monotonic()
         if not (connection := self._take(sent)):
             return await (await self._connect()).exchange(request, receiver)
         end = await connection.exchange(request, receiver)
-        if end != "cut" or connection.answered or monotonic() - sent > IDLE_EXPIRY:
+        if end != "cut" or connection.answered or not repeatable or monotonic() - sent > IDLE_EXPIRY:
             return end
         # The engine was probably closing this connection as idle just as the request went out.
         try:

@@ -29,9 +29,9 @@ class Reply:
         self._room = limits.max_output
         self._sent = monotonic()
 
-    async def of(self, request: bytes, pool: Pool) -> Ending:
+    async def of(self, request: bytes, pool: Pool, *, repeatable: bool) -> Ending:
         try:
-            fault = self._fault(await pool.send(request, self))
+            fault = self._fault(await pool.send(request, self, repeatable=repeatable))
         except Unreachable as error:
             return Ending("unreachable", f"The engine cannot be reached: {error}")
         except Stop as stop:

@@ -90,8 +90,8 @@ def test_engines_are_paired_and_a_failure_of_either_leg_is_retried(rig, kind):
         assert read(client.submit("hi", max_completion_tokens=7, min_tokens=2).result().text).tokens == 7
         assert decode.stats().transfers == 2
 
-        for leg in (prefill, decode):
-            leg.inject("status", status=500)
+        for leg, fault in ((prefill, "cut"), (prefill, "status"), (decode, "status")):
+            leg.inject(fault, status=500)
             result = client.submit("hi", max_tokens=9).result()
             assert (read(result.text).tokens, result.attempts) == (9, 2)
         until(lambda: not any(worker.running for worker in client.workers()))

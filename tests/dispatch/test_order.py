@@ -135,3 +135,13 @@ async def test_a_newcomer_does_not_take_the_slot_that_its_own_sweep_frees(stage)
     await call("HDEL", f"{prefix}shard", "swept")
     newcomer = await stage.submit(model="b")
     assert [await stage.where(job) for job in (overdue, urgent, newcomer)] == ["failed", "w", "queued"]
+
+
+async def test_a_backlog_over_many_models_is_bounded_too_and_the_sweep_asks_to_go_on(stage):
+    models = tuple(f"m{i}" for i in range(500))
+    await calling.submit(stage.shard, "", [submission(model=model) for model in models])
+    worker = await stage.worker(models=models, capacity=40)
+    assert 0 < await stage.shard.link.call("HLEN", f"{stage.shard.prefix}running:{worker.id}") < 20
+    while await calling.sweep(stage.shard, worker.id):
+        pass
+    assert await stage.shard.link.call("HLEN", f"{stage.shard.prefix}running:{worker.id}") == 40

@@ -7,5 +7,4 @@
 local behind = Upkeep.sweep()
 local worker = params.worker and Worker.get(params.worker)
 if worker then Upkeep.attend(worker) end
-commit()
-return behind
+return commit() or behind

@@ -3,6 +3,7 @@
 --#include yielding
 
 local AHEAD_SEEN = 32 -- jobs ahead that one call passes over, per pool
+local HEADS_SEEN = 5000 -- each assignment compares the first job of every open pool; one call, this many
 
 -- Priority first. Then jobs that are ahead (turn 0), then the tenant whose turn it is, then age.
 local function goes_before(a, b)
@@ -29,8 +30,9 @@ local function find_seat(job)
   return yielded, not (yielded or outranks and job.state.ahead or Placement.has_room(job))
 end
 
+-- Returns whether it was still assigning jobs when it met the bounds of one call.
 local function dispatch()
-  local open, passed, heads = woken.pools, {}, nil
+  local open, passed, heads, seen, assigned = woken.pools, {}, nil, 0, false
   for pool in pairs(open) do open[pool] = Pool.get(pool) and Pool.get(pool).queued > 0 or nil end
   for worker in pairs(woken.workers) do
     for _, pool in ipairs(call('SINTER', P .. 'backlog', P .. 'fits:' .. worker)) do open[pool] = true end
@@ -39,8 +41,9 @@ local function dispatch()
     if not heads then
       Worker.sort()
       if not next(open) or call('EXISTS', P .. 'free:mixed', P .. 'free:decode', P .. 'preemptible') == 0 then return end
+      if seen >= HEADS_SEEN then break end
       heads = {}
-      for pool in pairs(open) do heads[pool] = Pool.get(pool) and next_of(pool, passed) or nil end
+      for pool in pairs(open) do heads[pool], seen = Pool.get(pool) and next_of(pool, passed) or nil, seen + 1 end
     end
     local first
     for _, head in pairs(heads) do
@@ -54,7 +57,7 @@ local function dispatch()
     if in_time then seat, no_room = find_seat(job) end
     if seat then
       Life.assign(job, seat)
-      heads = nil -- a tenant's turn has passed, which may reorder any pool
+      heads, assigned = nil, true -- a tenant's turn has passed, which may reorder any pool
     elseif no_room then
       open[pool], heads[pool] = nil, nil
     else
@@ -66,6 +69,7 @@ local function dispatch()
       heads[pool] = next_of(pool, passed)
     end
   end
+  return assigned
 end
 
 -- Queues a new job. With none before it and a seat free there is nothing to choose, so it goes at once.
@@ -77,12 +81,14 @@ local function enqueue(job, brief)
   Life.assign(job, seat, not seat.prefill and brief)
 end
 
+-- Returns whether the dispatcher left work for another call.
 local function commit()
-  dispatch()
+  local unfinished = dispatch()
   Worker.sort()
   Job.write()
   Lane.write()
   Pool.write(Pool.index)
   Worker.write()
   Mail.send()
+  return unfinished
 end

@@ -18,6 +18,8 @@ from fabric.gateway.relay import Relay, ResumableRelay
 from fabric.gateway.source import Opener, Source
 from fabric.jobs import JobOptions, Request
 
+_LEAST_KEEP = 1.0  # seconds, or a quick detached job would be gone before its own request has read it
+
 
 class Calls:
     def __init__(
@@ -51,6 +53,8 @@ class Calls:
 
         source: Source
         if detached:
+            if not wishes.respond_async and options.keep is not None and options.keep < _LEAST_KEEP:
+                options = msgspec.structs.replace(options, keep=_LEAST_KEEP)
             job_id, ticket = await self._submit(request, options, grant)
             if wishes.respond_async:
                 self._monitor.detached(job_id, model, options.tenant)

@@ -61,9 +61,10 @@ async def follow(caller: Caller, exchange: Exchange, job_id: str, after: str | N
     if after == END:
         exchange.send(204)
         return None
-    if after and not after.isascii():
-        raise InvalidRequest("Last-Event-ID is not the id of an event")
-    return await caller.follow(job_id, after or None)
+    try:
+        return await caller.follow(job_id, after or None)
+    except InvalidRequest:
+        raise InvalidRequest("Last-Event-ID is not the id of an event") from None
 
 
 def _shown(status: JobStatus) -> dict[str, object]:

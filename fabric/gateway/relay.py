@@ -1,5 +1,6 @@
 """Passes a job's output to one client."""
 
+import asyncio
 import time
 
 from fabric.client.feed import Piece
@@ -14,6 +15,7 @@ END = "end"
 """The id of an event after which a job has no more to say."""
 
 _EMPTY = Head(200, "")
+_RESUMED_WAIT = 1  # seconds in which a resumed stream can still get a 204 or an error's status
 
 
 class Relay:
@@ -93,15 +95,25 @@ class ResumableRelay(Relay):
 
     async def _stream(self) -> None:
         exchange, source = self._exchange, self._source
-        while piece := await source.read():
-            events = source.head and sse.is_stream(source.head.content_type)
-            if data := _with_ids(piece) if events else piece.data:
-                self._write(data)
-                await exchange.drain()
+        timer = asyncio.get_running_loop().call_later(_RESUMED_WAIT, self._break_silence)
+        try:
+            while piece := await source.read():
+                events = source.head and sse.is_stream(source.head.content_type)
+                if data := _with_ids(piece) if events else piece.data:
+                    self._write(data)
+                    await exchange.drain()
+        finally:
+            timer.cancel()
         if exchange.begun:
             exchange.end()
         else:
             exchange.send(204)
+
+    def _break_silence(self) -> None:
+        """A resumed job has had its first output, and a proxy would not wait long for its next."""
+        exchange, head = self._exchange, self._source.head
+        if head and sse.is_stream(head.content_type) and not exchange.begun:
+            exchange.begin(head.status, head.content_type, exchange.filler)
 
     def _send(self, head: Head, body: bytes) -> None:
         wants_events = sse.is_stream(self._exchange.headers.get("Accept", ""))

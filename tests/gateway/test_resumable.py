@@ -57,6 +57,24 @@ def test_a_detached_job_outlives_its_connection_and_resumes_after_any_event(web,
     assert web.follow(call.job, seen[-1].id).status == 204
 
 
+def test_a_stream_resumed_in_a_silence_gets_its_status_line_and_comments(web, engine):
+    engine.inject("hold", after=3)
+    call = web.start(streamed(), DETACH)
+    seen = call.take(4)
+    rest = web.follow(call.job, seen[-1].id)
+    assert (rest.status, rest.headers["Content-Type"]) == (200, SSE)
+    assert [rest.line() for _ in range(2)] == [b": keep-alive\n"] * 2
+    engine.release()
+    assert read(text(seen + rest.events)).tokens == 8
+
+
+def test_a_detached_request_gets_its_answer_even_if_that_is_not_to_be_kept(web, engine):
+    engine.configure(pace=0)
+    calls = [web.post(chat(stream=n % 2 == 0), DETACH | {"X-Fabric-Keep": "0"}) for n in range(30)]
+    assert {call.status for call in calls} == {200}
+    until(lambda: web.get(f"/v1/jobs/{calls[-1].job}").status == 404)
+
+
 def test_a_client_can_reconnect_after_every_event_while_the_answer_flows(web, engine):
     engine.configure(pace=0.005)
     job = web.post(streamed(100), ASYNC).job
@@ -235,7 +253,8 @@ def test_what_is_not_a_job_or_an_event_id_is_refused(web):
             assert reply.problem == (404, "job_not_found")
     job = web.post(streamed(), DETACH).job
     for after in ["7", "é", "x" * 5000]:
-        assert web.follow(job, after).problem == (400, "invalid_request")
+        refused = web.follow(job, after)
+        assert refused.problem == (400, "invalid_request") and b"Last-Event-ID" in refused.body
     other = web.post(streamed(), DETACH).events[1].id
     assert web.follow(job, other).problem == (502, "stream_interrupted")
 

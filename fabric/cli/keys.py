@@ -1,17 +1,16 @@
 """`fabric keys`"""
 
-from collections.abc import Awaitable, Callable
-from typing import Annotated, TypeVar
+from typing import Annotated
 
 import typer
 
 from fabric.bus.api_keys import ApiKey, ApiKeys
 from fabric.cli._ask import ask
 from fabric.cli._options import AsJson, RedisUrl
-from fabric.cli._print import print_json
+from fabric.cli._print import note, print_json
+from fabric.client.caller import Caller
 from fabric.errors import InvalidRequest
-
-T = TypeVar("T")
+from fabric.fleet import find_model
 
 command = typer.Typer(help="Make, list and revoke the gateway's keys.")
 
@@ -58,17 +57,26 @@ def create(
         max_timeout=max_timeout,
         max_keep=max_keep,
     )
-    typer.echo(_with_keys(redis, lambda keys: keys.create(key)))
+
+    async def make(caller: Caller) -> str:
+        served = await caller.models() if key.models else []
+        secret = await ApiKeys(caller.bus).create(key)
+        for wanted in key.models:
+            if not find_model(wanted, served):
+                note(f"Warning: no worker has served {wanted!r} yet. Give each model its own --model.")
+        return secret
+
+    typer.echo(ask(redis, make))
 
 
 @command.command("list")
 def show(as_json: AsJson = False, redis: RedisUrl = None) -> None:
     """Show each key's name and settings."""
-    found = _with_keys(redis, lambda keys: keys.all())
+    found = ask(redis, lambda caller: ApiKeys(caller.bus).all())
     if as_json:
         print_json(found)
     elif not found:
-        typer.echo("There are no keys. Make one with `fabric keys create NAME`.", err=True)
+        note("There are no keys. Make one with `fabric keys create NAME`.")
     else:
         width = max(len(key.name) for key in found)
         typer.echo("\n".join(f"{key.name:{width}}  {_settings(key)}" for key in found))
@@ -77,8 +85,8 @@ def show(as_json: AsJson = False, redis: RedisUrl = None) -> None:
 @command.command()
 def revoke(name: str, redis: RedisUrl = None) -> None:
     """Stop a key from working. Jobs that it has started go on."""
-    _with_keys(redis, lambda keys: keys.revoke(name))
-    typer.echo(f"Revoked {name}.", err=True)
+    ask(redis, lambda caller: ApiKeys(caller.bus).revoke(name))
+    note(f"Revoked {name}.")
 
 
 def _option(text: str) -> tuple[str, str]:
@@ -100,7 +108,3 @@ def _settings(key: ApiKey) -> str:
         **key.defaults,
     }
     return "  ".join(f"{name}={value}" for name, value in settings.items() if value is not None)
-
-
-def _with_keys(redis: str | None, act: Callable[[ApiKeys], Awaitable[T]]) -> T:
-    return ask(redis, lambda caller: act(ApiKeys(caller.bus)))

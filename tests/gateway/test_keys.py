@@ -169,6 +169,12 @@ def test_a_key_limits_the_models_that_it_can_use_and_see(site, web, keys):
     assert b"secret-model" not in client.post(chat(model="other")).body
 
 
+def test_a_model_that_nobody_serves_is_pointed_out(site, keys):
+    made = site.rig.cli("keys", "create", "typo", "--model", "m", "--model", "m,e")
+    [warning] = made.stderr.splitlines()
+    assert "'m,e'" in warning and made.stdout.startswith("fk-")
+
+
 def test_requests_per_minute_are_counted_across_gateways(site, web, second, ann):
     key = create(site.rig, "slow", "--requests-per-minute", 5)
     calls = [gateway.with_key(key).start(chat()) for gateway in [web, second] * 6]

@@ -73,3 +73,18 @@ async def test_half_an_unstreamed_reply_is_never_seen(stage):
         await working.depart(stage.shard, first.id)
         await (await stage.worker()).write(job, b"another", resume="restart", kind="done")
         assert [piece.data async for piece in pieces(feed)] == [b"another"]
+
+
+@pytest.mark.parametrize(("handed_over", "state"), [(False, "failed"), (True, "queued")])
+async def test_a_queue_timeout_holds_only_until_a_job_has_first_run(stage, handed_over, state):
+    worker, job = await stage.worker("first"), await stage.submit(queue_timeout=60)
+    if handed_over:
+        await worker.write(job)
+        await stage.rewrite(job, started=1)
+        worker = await stage.worker("second")
+        await stage.caller.drain("first")
+    submitted = (await stage.caller.status(job)).submitted
+    await stage.rewrite(job, submitted=round((submitted - 61) * 1000))
+    await worker.end(job, "unreachable")
+    await worker.jobs()
+    assert await stage.where(job) == state

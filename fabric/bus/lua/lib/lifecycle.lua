@@ -170,7 +170,7 @@ function Life.fail(job, culprit, ending)
   state.failed_on[culprit] = true
   if ending.kind == 'crashed' then state.crashes = (state.crashes or 0) + 1 end
   Life.requeue(job, ending.reason, blamed, ending.lost and culprit == state.worker)
-  if state.attempts == 0 and not state.yields then -- it has yet to start, so its queue timeout holds
+  if state.attempts == 0 and state.started == state.began then -- it has yet to run, so its queue timeout holds
     state.started = nil
     call('ZADD', P .. 'due', 'LT', Job.due(job), job.id)
   end

@@ -12,12 +12,13 @@ from msgspec.structs import replace
 from fabric import routes
 from fabric.client.bodies import Prompt
 from fabric.client.callers import Callers
+from fabric.client.feed import Feed
 from fabric.client.progress import Progress, watched
 from fabric.client.results import Result
 from fabric.client.spec import HOUR
 from fabric.client.streams import AsyncStream
 from fabric.client.window import Window, patiently
-from fabric.errors import FabricError, InvalidRequest
+from fabric.errors import BusUnavailable, FabricError, InvalidRequest
 from fabric.jobs import JobOptions, Request
 
 Mapped: TypeAlias = Result | FabricError
@@ -55,6 +56,7 @@ class AsyncMap:
         self._window = Window(lambda: callers.current.fleet(), self._models, options.requires, window)
         self._results: deque[asyncio.Task[Mapped]] = deque()
         self._count = 0
+        self._redis_gone = False
         self._show = watched() if progress is None else progress
         self._progress: Progress | None = None
 
@@ -111,13 +113,24 @@ class AsyncMap:
         try:
             if key := options.idempotency_key:
                 options = replace(options, idempotency_key=f"{key}:{number}")
-            send = partial(self._callers.call, self._template(prompt, model=self._models[0]), options)
-            result = await AsyncStream(partial(patiently, send)).result()
+            request = self._template(prompt, model=self._models[0])
+            result = await AsyncStream(partial(self._send, request, options)).result()
         except FabricError as error:
             result = error
         if self._progress:
             self._progress.advance(failed=isinstance(result, FabricError))
         return result
+
+    async def _send(self, request: Request, options: JobOptions) -> Feed:
+        """An outage is waited for once. If each window waited again, a long list would take days to fail."""
+        at_most = 0 if self._redis_gone else options.timeout or HOUR
+        try:
+            feed = await patiently(partial(self._callers.call, request, options), at_most)
+        except BusUnavailable:
+            self._redis_gone = True
+            raise
+        self._redis_gone = False
+        return feed
 
 
 async def _each(prompts: Iterable[Prompt] | AsyncIterable[Prompt]) -> AsyncGenerator[Prompt, None]:

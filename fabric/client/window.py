@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import math
 import time
 from collections.abc import Awaitable, Callable, Collection, Coroutine
 from typing import Any, TypeVar
@@ -34,7 +35,7 @@ class Window:
         self._fleet = fleet
         self._models = models
         self._requires = requires
-        self._resize_at = float("inf") if size else 0.0
+        self._resize_at = math.inf if size else 0.0
         self._tasks: set[asyncio.Task[Any]] = set()
         self._ended = asyncio.Event()
         self._failure: BaseException | None = None
@@ -91,14 +92,14 @@ class Window:
         self._resize_at = time.monotonic() + RESIZE_SECONDS
 
 
-async def patiently(send: Callable[[], Awaitable[T]]) -> T:
+async def patiently(send: Callable[[], Awaitable[T]], at_most: float = math.inf) -> T:
     """Tries again for a while when Redis is full or away, lest a short outage fail jobs by the thousand."""
     waited, pause = 0.0, 0.05
     while True:
         try:
             return await send()
         except (BusUnavailable, QueueFull):
-            if waited > PATIENCE_SECONDS:
+            if waited >= min(at_most, PATIENCE_SECONDS):
                 raise
         await asyncio.sleep(pause)
         waited, pause = waited + pause, min(2 * pause, 2)

@@ -1,3 +1,4 @@
+import collections
 import itertools
 import sqlite3
 from concurrent.futures import ThreadPoolExecutor
@@ -5,10 +6,12 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import fabric
+from fabric.client import window
 from fabric.client.caller import Caller
 from fabric.client.mapping import BACKLOG_WINDOWS
 from fabric.testing import read
 from tests.support import eventually, until
+from tests.support.waiting import PATIENCE
 
 PROMPTS = [f"prompt {n};" for n in range(60)]
 
@@ -112,6 +115,38 @@ def test_a_source_that_breaks_loses_no_result(client):
     with pytest.raises(OSError, match="disk"):
         results.extend(client.map(source(), model="m"))
     assert answered(results, "ab")
+
+
+def test_an_outage_is_waited_for_once_and_not_by_each_prompt(client, monkeypatch):
+    tries, call = collections.Counter(), Caller.call
+
+    async def away_for_some(self, request, options):
+        tries[request.body] += 1
+        if b"away" in request.body:
+            raise fabric.BusUnavailable("away")
+        return await call(self, request, options)
+
+    monkeypatch.setattr(Caller, "call", away_for_some)
+    monkeypatch.setattr(window, "PATIENCE_SECONDS", 0.1)
+    prompts = ["away 1", "away 2", "away 3", "back", "away 4"]
+    results = client.map(prompts, model="m", window=1)
+    assert [isinstance(result, fabric.BusUnavailable) for result in results] == [p != "back" for p in prompts]
+    assert [count > 1 for count in tries.values()] == [True, False, False, False, True]
+
+
+@pytest.mark.standalone
+def test_with_no_redis_a_prompt_is_not_tried_past_its_timeout(rig, monkeypatch):
+    monkeypatch.setattr(window, "PATIENCE_SECONDS", 10 * PATIENCE)
+    rig.worker(rig.engine())
+
+    def source():
+        yield "before"
+        rig.redis.kill()
+        yield "after"
+
+    with ThreadPoolExecutor() as threads, fabric.Client(rig.url) as client:
+        results = threads.submit(list, client.map(source(), window=1, timeout=1))
+        assert isinstance(results.result(PATIENCE)[1], fabric.BusUnavailable)
 
 
 def test_an_idempotency_key_makes_a_rerun_free(client, engine):

@@ -33,4 +33,6 @@ async def _run_with_bar(target: Target, load: Load, title: str) -> Report:
         bar.update(task, completed=share, ended=ended, failed=failed)
 
     with bar:
-        return await run(target, load, advance)
+        report = await run(target, load, advance)
+        bar.update(task, completed=1)  # the last arrival may come before the time is up
+    return report

@@ -88,3 +88,12 @@ async def test_a_queue_timeout_holds_only_until_a_job_has_first_run(stage, hande
     await worker.end(job, "unreachable")
     await worker.jobs()
     assert await stage.where(job) == state
+
+
+async def test_a_worker_that_cannot_resume_an_answer_says_why_once(stage):
+    worker, job = await stage.worker(), await stage.submit()
+    await worker.write(job)
+    news = News(kind="interrupted", reason="The answer broke off for good")
+    await worker.flush(job, (await worker.jobs())[job], 4, b"", news)
+    with pytest.raises(StreamInterrupted, match=r"^The answer broke off for good\. Send the request again"):
+        await output(stage, job)

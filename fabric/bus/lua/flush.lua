@@ -22,8 +22,9 @@ local function conclude(job, ending, data)
     Life.finish(job, 'done', '', '', ending)
   elseif ending.kind == 'rejected' then
     Life.finish(job, 'failed', 'engine_error', 'The request was refused: ' .. ending.reason, ending)
+  elseif ending.kind == 'interrupted' then
+    Life.finish(job, 'failed', 'stream_interrupted', ending.reason .. '. Send the request again.', ending)
   else
-    if ending.kind == 'interrupted' then job.state.resume = 'never' end
     Life.fail(job, params.worker, ending)
   end
 end

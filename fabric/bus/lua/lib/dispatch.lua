@@ -40,7 +40,9 @@ local function dispatch()
   for _ = 1, STEPS do
     if not heads then
       Worker.sort()
-      if not next(open) or call('EXISTS', P .. 'free:mixed', P .. 'free:decode', P .. 'preemptible') == 0 then return end
+      if not next(open) or call('EXISTS', P .. 'free:mixed', P .. 'free:decode', P .. 'preemptible') == 0 then
+        return false
+      end
       if seen >= HEADS_SEEN then break end
       heads = {}
       for pool in pairs(open) do heads[pool], seen = Pool.get(pool) and next_of(pool, passed) or nil, seen + 1 end
@@ -49,7 +51,7 @@ local function dispatch()
     for _, head in pairs(heads) do
       if not first or goes_before(head, first) then first = head end
     end
-    if not first then return end
+    if not first then return false end
 
     local job, pool = first.job, first.job.spec.pool
     local in_time = Life.enforce(job)

@@ -92,7 +92,8 @@ def test_engines_are_paired_and_a_failure_of_either_leg_is_retried(rig, kind):
 
         for leg, fault in ((prefill, "cut"), (prefill, "status"), (decode, "status")):
             leg.inject(fault, status=500)
-            result = client.submit("hi", max_tokens=9).result()
+            # Decode may have begun when prefill is cut, and FastDeploy can then only replay.
+            result = client.submit("hi", max_tokens=9, temperature=0).result()
             assert (read(result.text).tokens, result.attempts) == (9, 2)
         until(lambda: not any(worker.running for worker in client.workers()))
     until(lambda: prefill.stats().running == decode.stats().running == 0)

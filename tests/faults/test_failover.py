@@ -48,8 +48,8 @@ async def test_what_a_failover_loses_whole(rig, redis, client):
     engine.inject("hold", after=5, when="given out twice")
     assigned = await client.submit("given out twice", max_tokens=30, temperature=1, replicas=1)
     with doomed_writes(redis):
-        engine.release()
-        await first.whole()
+        await client.job(first.jobs[0]).cancel()  # which frees the slot
+        await first.endings()
         chunks = await assigned.stream().__aenter__()
         cursor = (await anext(chunks)).cursor
         detached, attached = await client.submit("hi"), Streams(client, 1)

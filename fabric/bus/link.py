@@ -3,22 +3,17 @@
 import asyncio
 import contextlib
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
-import hiredis
 from redis import exceptions
-from redis.asyncio.connection import AbstractConnection
 
 from fabric.bus.address import Address, Node
 from fabric.bus.keys import slot_of
 from fabric.bus.locate import Locator
 from fabric.bus.scripts import Script
+from fabric.bus.wire import Argument, Wire, pack
 from fabric.errors import BusUnavailable, QueueFull
-
-Argument = str | bytes | int | float
-
-_pack: Callable[[tuple[Any, ...]], bytes] = hiredis.pack_command
 
 REPLY_TIMEOUT = 3.0
 _SLOWEST_TRANSFER = 1 << 20  # bytes a second, for the time that a large call or reply gets on top
@@ -54,7 +49,7 @@ class Link:
         self.address = address
         self.primary: Node | None = None
         self._locator = Locator(address, slot_of(tag))
-        self._idle: list[AbstractConnection] = []
+        self._idle: list[Wire] = []
         self._era = 0  # connections of an earlier one may lead to a former primary
         self._turns = asyncio.Semaphore(_CONNECTIONS)
         self._followed = time.monotonic() if address.kind == "sentinel" else None
@@ -62,7 +57,7 @@ class Link:
 
     async def call(self, *command: Argument, expect: int = 0) -> Any:
         """Runs a command. `expect` is the size of the reply, if that may be large."""
-        return await self._persist(_pack(command), expect, 0)
+        return await self._persist(pack(command), expect, 0)
 
     async def run(
         self, script: Script, keys: Sequence[Argument], args: Sequence[Argument], *, replicas: int = 0
@@ -70,17 +65,17 @@ class Link:
         """Runs a script, and then waits until this many replicas have its writes."""
         rest = (len(keys), *keys, *args)
         try:
-            return await self._persist(_pack((b"EVALSHA", script.sha, *rest)), 0, replicas)
+            return await self._persist(pack((b"EVALSHA", script.sha, *rest)), 0, replicas)
         except exceptions.NoScriptError:
-            return await self._persist(_pack((b"EVAL", script.text, *rest)), 0, replicas)
+            return await self._persist(pack((b"EVAL", script.text, *rest)), 0, replicas)
 
-    async def connect(self) -> AbstractConnection:
+    async def connect(self) -> Wire:
         """A new connection to the primary."""
         self.primary = self.primary or await self._locator.primary()
         connection = self.address.dial(self.primary)
         async with asyncio.timeout(REPLY_TIMEOUT):
             await connection.connect()  # type: ignore[no-untyped-call]
-        return connection
+        return Wire(connection)
 
     async def follow_sentinels(self) -> None:
         """Leaves a primary that was replaced while it still answers, as its writes will be lost."""
@@ -96,8 +91,8 @@ class Link:
         """Closes the connections. The next call finds the primary anew, unless it is given."""
         idle, self._idle, self.primary = self._idle, [], primary
         self._era += 1
-        for connection in idle:
-            await connection.disconnect(nowait=True)
+        for wire in idle:
+            await wire.close()
 
     async def _persist(self, packed: bytes, expect: int, replicas: int) -> Any:
         pause, timeout = 0.0, REPLY_TIMEOUT + (len(packed) + expect) / _SLOWEST_TRANSFER
@@ -119,23 +114,21 @@ class Link:
 
     async def _exchange(self, packed: bytes, timeout: float, replicas: int) -> Any:
         era = self._era
-        connection = self._idle.pop() if self._idle else await self.connect()
+        wire = self._idle.pop() if self._idle else await self.connect()
         try:
-            async with asyncio.timeout(timeout + (_REPLICA_WAIT_MS / 1000 if replicas else 0)):
-                await connection.send_packed_command(packed, check_health=False)
-                reply = await connection.read_response()
-                if replicas:
-                    await connection.send_command("WAIT", replicas, _REPLICA_WAIT_MS)
-                    if (confirmed := await connection.read_response()) < replicas:
-                        raise TooFewReplicas(
-                            f"Only {confirmed} of {replicas} replicas confirmed the job. Check them."
-                        )
-                return reply
-        finally:  # redis-py has closed the connection if the call was cut short
-            if connection.is_connected and era == self._era:
-                self._idle.append(connection)
+            reply = await wire.ask(packed, timeout)
+            if replicas:
+                wait = pack(("WAIT", replicas, _REPLICA_WAIT_MS))
+                if (confirmed := await wire.ask(wait, REPLY_TIMEOUT + _REPLICA_WAIT_MS / 1000)) < replicas:
+                    raise TooFewReplicas(
+                        f"Only {confirmed} of {replicas} replicas confirmed the job. Check them."
+                    )
+            return reply
+        finally:
+            if wire.idle and era == self._era:
+                self._idle.append(wire)
             else:
-                await connection.disconnect(nowait=True)
+                await wire.close()
 
     async def _recover(self, error: Exception) -> None:
         """Gets ready to try again, or raises what the caller should see."""

@@ -5,9 +5,10 @@ from typing import Any
 
 import msgspec
 
-from fabric.bus.link import Argument, BusRefused, Link
+from fabric.bus.link import BusRefused, Link
 from fabric.bus.scripts import Script
 from fabric.bus.subscription import Subscription
+from fabric.bus.wire import Argument
 
 _PERMIT = Script("permit")
 encode = msgspec.json.Encoder().encode

@@ -6,10 +6,10 @@ import time
 from collections.abc import Callable
 from typing import Any, NoReturn
 
-from redis.asyncio.connection import AbstractConnection
 from redis.exceptions import RedisError
 
 from fabric.bus.link import REPLY_TIMEOUT, Link
+from fabric.bus.wire import Wire, pack
 
 _PING_EVERY = 1.0
 _RETRY_EVERY = 0.1
@@ -31,32 +31,30 @@ class Subscription:
             await self._link.reset()
             await asyncio.sleep(pause_until - time.monotonic())
 
-    async def _listen(self, connection: AbstractConnection) -> None:
+    async def _listen(self, wire: Wire) -> None:
         """Returns or raises when the connection is no longer of use."""
-        watch = asyncio.create_task(self._hang_up_when_stale(connection))
+        watch = asyncio.create_task(self._hang_up_when_stale(wire))
         try:
-            await connection.send_command("SSUBSCRIBE", self._channel)
-            while True:
-                message: Any = await connection.read_response()
-                self._heard = True
-                if message[0] == b"smessage":
-                    self._on_message(message[2])
-                elif message[0] == b"ssubscribe":
-                    self._on_subscribed()
-                elif message[0] == b"sunsubscribe":  # the slot has moved
-                    return
+            await wire.listen(pack(("SSUBSCRIBE", self._channel)), self._hear)
         finally:
             watch.cancel()
-            await connection.disconnect(nowait=True)
+            await wire.close()
 
-    async def _hang_up_when_stale(self, connection: AbstractConnection) -> None:
+    def _hear(self, message: Any) -> bool:
+        self._heard = True
+        if message[0] == b"smessage":
+            self._on_message(message[2])
+        elif message[0] == b"ssubscribe":
+            self._on_subscribed()
+        return bool(message[0] != b"sunsubscribe")  # which says that the slot has moved
+
+    async def _hang_up_when_stale(self, wire: Wire) -> None:
+        unanswered = 0
         # The link may have found another primary even while this connection was being made.
-        node, unanswered = (getattr(connection, "host", None), getattr(connection, "port", None)), 0
-        while unanswered * _PING_EVERY < REPLY_TIMEOUT and self._link.primary in (node, None):
+        while unanswered * _PING_EVERY < REPLY_TIMEOUT and self._link.primary in (wire.node, None):
             await asyncio.sleep(_PING_EVERY)
             unanswered, self._heard = 0 if self._heard else unanswered + 1, False
-            with contextlib.suppress(RedisError, OSError):
-                if unanswered:
-                    await connection.send_command("PING")
-                await self._link.follow_sentinels()
-        await connection.disconnect(nowait=True)
+            if unanswered:
+                wire.tell(pack(("PING",)))
+            await self._link.follow_sentinels()
+        await wire.close()

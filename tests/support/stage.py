@@ -10,6 +10,7 @@ from fabric import routes
 from fabric.bus import calling, working
 from fabric.bus.keys import new_job_id
 from fabric.bus.messages import News, Submission
+from fabric.bus.wire import pack
 from fabric.client.caller import Caller
 from fabric.client.spec import specify
 from fabric.fleet import Profile
@@ -35,24 +36,23 @@ class Stage:
         await self.caller.ping()
         self._ear = await self.shard.link.connect()
         self._subscribed = asyncio.Queue()
-        self._listener = asyncio.create_task(self._listen())
+        self._ear.listen(b"", self._hear).add_done_callback(lambda ended: ended.exception())
         return self
 
     async def __aexit__(self, *_):
-        self._listener.cancel()
-        await asyncio.wait([self._listener])
+        await self._ear.close()
         await self.caller.aclose()
 
-    async def _listen(self):
-        while True:
-            if (await self._ear.read_response())[0] == b"ssubscribe":
-                self._subscribed.put_nowait(None)
+    def _hear(self, message):
+        if message[0] == b"ssubscribe":
+            self._subscribed.put_nowait(None)
+        return True
 
     async def worker(self, name="w", *, capacity=1, models=("m",), continues="yes", pace=None, **profile):
         continuation = {model: {routes.CHAT: continues} for model in models}
         profile |= {"name": name, "provider": "vllm", "models": models, "routes": (routes.CHAT,)}
         worker = Puppet(self.shard, Profile(capacity=capacity, continuation=continuation, **profile), pace)
-        await self._ear.send_command("SSUBSCRIBE", f"{self.shard.prefix}worker:{worker.id}")
+        self._ear.tell(pack(("SSUBSCRIBE", f"{self.shard.prefix}worker:{worker.id}")))
         await self._subscribed.get()
         await working.heartbeat(self.shard, worker.pulse, worker.profile)
         self.workers.append(worker)

@@ -3,10 +3,12 @@
 import asyncio
 import contextlib
 import functools
+import gc
 import json
 import logging
 import sys
-from collections.abc import Coroutine
+import time
+from collections.abc import Coroutine, Mapping
 from datetime import datetime
 from typing import Any, TypeVar
 
@@ -17,6 +19,8 @@ T = TypeVar("T")
 
 def run(main: Coroutine[Any, Any, T]) -> T:
     """Runs on uvloop where there is one, with as many sockets as the system allows."""
+    gc.freeze()  # what was imported stays, so the collector need never look at it
+    gc.set_threshold(10_000)  # and a job's objects are mostly gone by the time that it looks
     if sys.platform == "win32":
         return asyncio.run(main)
     import resource
@@ -34,29 +38,39 @@ def _second(timestamp: int) -> str:
     return str(datetime.fromtimestamp(timestamp))
 
 
-class _Lines(logging.Formatter):
+class _Lines(logging.Handler):
     """One line per record. Facts go in `extra={"fields": {...}}`, and so stay apart in JSON."""
 
-    def __init__(self, as_json: bool) -> None:
-        super().__init__()
-        self._as_json = as_json
+    installed = as_json = False
 
-    def format(self, record: logging.LogRecord) -> str:
-        time = f"{_second(int(record.created))},{record.msecs:03.0f}"
-        level, message = record.levelname.lower(), record.getMessage()
-        fields = getattr(record, "fields", {})
-        trace = {"trace": self.formatException(record.exc_info)} if record.exc_info else {}
-        if self._as_json:
-            return json.dumps({"time": time, "level": level, "message": message, **fields, **trace})
-        facts = "".join(f" {name}={value!r}" for name, value in fields.items())
-        return "\n".join([f"{time} {level} {printable(message)}{facts}", *trace.values()])
+    def emit(self, record: logging.LogRecord) -> None:
+        trace = logging.Formatter().formatException(record.exc_info) if record.exc_info else ""
+        self.write(record.levelname.lower(), record.getMessage(), getattr(record, "fields", {}), trace)
+
+    def write(self, level: str, message: str, fields: Mapping[str, object], trace: str = "") -> None:
+        second, millisecond = divmod(time.time_ns() // 1_000_000, 1000)
+        now = f"{_second(second)},{millisecond:03}"
+        if self.as_json:
+            record = {"time": now, "level": level, "message": message, **fields}
+            line = json.dumps(record | {"trace": trace} if trace else record)
+        else:
+            facts = "".join([f" {name}={value!r}" for name, value in fields.items()])
+            line = f"{now} {level} {printable(message)}{facts}"
+            line = f"{line}\n{trace}" if trace else line
+        with contextlib.suppress(OSError):  # a full disk must not stop the jobs
+            sys.stderr.write(f"{line}\n")
+
+
+_lines = _Lines()
 
 
 def log_to_stderr(*, as_json: bool = False) -> None:
-    # There is a line for each job, so a record gathers nothing that the line does not show.
-    logging._srcfile = None
-    logging.logThreads = logging.logProcesses = logging.logMultiprocessing = False
-    handler = logging.StreamHandler()
-    handler.setFormatter(_Lines(as_json))
-    logging.basicConfig(handlers=[handler], level=logging.WARNING, force=True)
+    _lines.installed, _lines.as_json = True, as_json
+    logging.basicConfig(handlers=[_lines], level=logging.WARNING, force=True)
     logging.getLogger("fabric").setLevel(logging.INFO)
+
+
+def log_job(message: str, fields: Mapping[str, object]) -> None:
+    """The line that every job gets. By way of `logging` it would be a tenth of a short job's cost."""
+    if _lines.installed:
+        _lines.write("info", message, fields)

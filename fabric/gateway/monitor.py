@@ -18,6 +18,7 @@ from fabric.errors import BusUnavailable
 from fabric.fleet import Fleet, WorkerState
 from fabric.gateway.source import Source
 from fabric.metrics import JobMetrics
+from fabric.service import log_job
 
 SHARED_METRICS = "PROMETHEUS_MULTIPROC_DIR"
 """Names the folder in which several processes keep their counts. Read once, when Prometheus is imported."""
@@ -50,7 +51,7 @@ class Monitor:
 
     def detached(self, job_id: str, model: str, tenant: str) -> None:
         """The job goes on without this gateway. Its worker will count it."""
-        log.info("job detached", extra={"fields": {"job": job_id, "model": model, "tenant": tenant}})
+        log_job("job detached", {"job": job_id, "model": model, "tenant": tenant})
 
     def ended(
         self, source: Source, state: str, model: str, tenant: str, began: float, first_output: float | None
@@ -78,7 +79,7 @@ class Monitor:
             }
             if outcome.code:
                 fields["code"] = outcome.code
-        log.info("job %s", state, extra={"fields": fields})
+        log_job(f"job {state}", fields)
 
     async def scrape(self) -> bytes:
         reachable = GaugeMetricFamily("fabric_redis_up", "Whether Redis answered this scrape.")

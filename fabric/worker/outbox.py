@@ -56,7 +56,8 @@ class Outbox:
     async def run(self) -> NoReturn:
         while True:
             await self._wake.wait()
-            await asyncio.sleep(0)  # an attempt's end comes one turn of the loop after its last output
+            if len(self._active) > 1:  # an end comes one turn of the loop after the last output
+                await asyncio.sleep(0)
             self._wake.clear()
             try:
                 await self.flush()

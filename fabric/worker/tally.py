@@ -1,14 +1,12 @@
 """What a worker notes of each attempt: a log line, spans, metrics, and the engine's pace."""
 
-import logging
 import time
 
 from fabric import tracing
 from fabric.bus.messages import Assignment
 from fabric.metrics import JobMetrics
+from fabric.service import log_job
 from fabric.worker.attempt import Attempt
-
-log = logging.getLogger(__name__)
 
 _PACE_FORGOTTEN = 30.0  # or a worker that was slow once would never get the jobs to show otherwise
 _ENOUGH_TOKENS = {True: 4, False: 16}  # by `streamed`: an unstreamed reply's time includes its prefill
@@ -39,9 +37,7 @@ class Tally:
 
         fields = {"job": attempt.job, "worker": self._worker, "model": spec.model, "outcome": outcome}
         fields |= {"reason": ending.reason} if ending and ending.reason else {}
-        log.info(
-            "attempt ended", extra={"fields": fields | {"seconds": round(now - began, 3), "tokens": tokens}}
-        )
+        log_job("attempt ended", fields | {"seconds": round(now - began, 3), "tokens": tokens})
         if self._tracer:
             self._tracer.attempt(attempt, assignment, self._worker, began)
         if self._metrics:

@@ -5,9 +5,45 @@
 --         mostly empty. News is JSON: see `News` in fabric/bus/messages.py.
 -- reply:  {index from 0, size} for each that was not applied: the size that the server has, if that
 --         is less than the offset, or -1 if the attempt is not the job's current one.
---#include dispatch
+--#include output
 
 local REFUSED = -1
+
+local endings = {}
+
+local function flush(id, attempt, offset, data, news, head, refusal)
+  local job = news == '' and Job.peek(id) or Job.get(id)
+  if not job or job.attempt ~= attempt then return REFUSED end
+  if offset > job.size then return job.size end
+  if news == '' then return Output.append(job, offset, data) end
+
+  local state = job.state
+  news = cjson.decode(news)
+  news.head, news.refusal = head ~= '' and head or nil, refusal ~= '' and refusal or nil
+  if news.prefill and state.prefill ~= params.worker then return REFUSED end
+  Job.start(job) -- Redis may have lost its start
+  if not news.prefill then
+    if news.head then call('HSET', job.key, 'head', head) end
+    if news.resume and offset + #data >= job.size then state.resume, state.closing = news.resume, news.closing end
+    Output.append(job, offset, data, news.head)
+  end
+  Job.save(job)
+  if news.kind then endings[#endings + 1] = { job, news, data } end
+end
+
+local unapplied = {}
+for i = 2, #ARGV, 7 do
+  local size = flush(ARGV[i], ARGV[i + 1], tonumber(ARGV[i + 2]), ARGV[i + 3], ARGV[i + 4], ARGV[i + 5], ARGV[i + 6])
+  if size then unapplied[#unapplied + 1] = { (i - 2) / 7, size } end
+end
+
+-- Most calls end no attempt, and merely defining the dispatcher would double their cost.
+if #endings == 0 then
+  Job.write()
+  Mail.send()
+  return unapplied
+end
+--#include dispatch
 
 local function tally(job, ending)
   local result = ending.kind == 'done' and 'succeeded' or ending.kind ~= 'rejected' and 'failed'
@@ -29,30 +65,6 @@ local function conclude(job, ending, data)
   end
 end
 
-local function flush(id, attempt, offset, data, news, head, refusal)
-  local job = news == '' and Job.peek(id) or Job.get(id)
-  if not job or job.attempt ~= attempt then return REFUSED end
-  if offset > job.size then return job.size end
-  if news == '' then return Output.append(job, offset, data) end
-
-  local state = job.state
-  news = cjson.decode(news)
-  news.head, news.refusal = head ~= '' and head or nil, refusal ~= '' and refusal or nil
-  if news.prefill and state.prefill ~= params.worker then return REFUSED end
-  Life.start(job) -- Redis may have lost its start
-  if not news.prefill then
-    if news.head then call('HSET', job.key, 'head', head) end
-    if news.resume and offset + #data >= job.size then state.resume, state.closing = news.resume, news.closing end
-    Output.append(job, offset, data, news.head)
-  end
-  Job.save(job)
-  if news.kind then conclude(job, news, data) end
-end
-
-local unapplied = {}
-for i = 2, #ARGV, 7 do
-  local size = flush(ARGV[i], ARGV[i + 1], tonumber(ARGV[i + 2]), ARGV[i + 3], ARGV[i + 4], ARGV[i + 5], ARGV[i + 6])
-  if size then unapplied[#unapplied + 1] = { (i - 2) / 7, size } end
-end
+for _, ending in ipairs(endings) do conclude(unpack(ending)) end
 commit()
 return unapplied

@@ -21,7 +21,7 @@ local function start(job, attempt)
     Life.requeue(job, 'Redis was replaced before the attempt started')
     return false
   end
-  Life.start(job)
+  Job.start(job)
   local body = P .. 'body:' .. job.id
   return {
     call('HGET', job.key, 'spec'),

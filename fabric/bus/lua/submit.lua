@@ -35,7 +35,7 @@ local function accept(id, spec_json, spec, body)
   if spec.quota then call('HINCRBY', P .. 'quotas', spec.quota, 1) end
   -- A job sent with its order counts as started even on a frozen worker, so it needs an attempt to spare.
   local briefed = #body <= INLINE and spec.max_attempts > 1
-  enqueue(job, briefed and '\147' .. cmsgpack.pack(now) .. binary(spec_json) .. binary(body))
+  enqueue(job, briefed and { '\147', cmsgpack.pack(now), binary(spec_json), spec_json, binary(body), body })
   return 'accepted'
 end
 

@@ -71,23 +71,26 @@ local function subscribed(channel)
   return call('PUBSUB', 'SHARDNUMSUB', channel)[2] > 0
 end
 
--- Bytes as MessagePack. cmsgpack would call them text.
+-- What goes before bytes in MessagePack. cmsgpack would call them text.
 local function binary(bytes)
-  return struct.pack('>BI4', 0xc6, #bytes) .. bytes
+  return struct.pack('>BI4', 0xc6, #bytes)
 end
 
 -- Each channel gets one message per call: a MessagePack array of all that was posted to it.
 local Mail = {}
 local letters = {}
 
-function Mail.post(channel, packed)
-  local pile = letters[channel] or {}
-  letters[channel], pile[#pile + 1] = pile, packed
+-- Posts one item, in parts. They are joined only once, as Lua reads all of every string that it makes.
+function Mail.post(channel, ...)
+  local pile = letters[channel] or { '', items = 0 }
+  letters[channel], pile.items = pile, pile.items + 1
+  for i = 1, select('#', ...) do pile[#pile + 1] = select(i, ...) end
 end
 
 function Mail.send()
   for channel, pile in pairs(letters) do
-    call('SPUBLISH', channel, struct.pack('>BI4', 0xdd, #pile) .. table.concat(pile))
+    pile[1] = struct.pack('>BI4', 0xdd, pile.items)
+    call('SPUBLISH', channel, table.concat(pile))
   end
 end
 

@@ -46,6 +46,14 @@ function Job.create(id, spec_json, spec, readers)
   return jobs[id]
 end
 
+-- An attempt counts toward max_attempts from when it starts.
+function Job.start(job)
+  local state = job.state
+  if state.counted then return end
+  state.counted, state.attempts = true, state.attempts + 1
+  Job.save(job)
+end
+
 function Job.expire(job, at)
   local out, body = P .. 'out:' .. job.id, P .. 'body:' .. job.id
   if at <= now then return call('DEL', job.key, out, body) end

@@ -33,14 +33,6 @@ function Life.set_preemptible(job, preemptible)
   Job.save(job)
 end
 
--- An attempt counts toward max_attempts from when it starts.
-function Life.start(job)
-  local state = job.state
-  if state.counted then return end
-  state.counted, state.attempts = true, state.attempts + 1
-  Job.save(job)
-end
-
 -- With a `brief` in its order, the worker starts the attempt without asking.
 function Life.assign(job, seat, brief)
   local state, worker, prefill = job.state, seat.worker, seat.prefill
@@ -58,7 +50,7 @@ function Life.assign(job, seat, brief)
     Worker.occupy(prefill, job, 1)
     Worker.tell(prefill.id, 'run', job.id, job.attempt)
   end
-  if brief then Life.start(job) end
+  if brief then Job.start(job) end
   if not state.awaits_prefill then Worker.tell(worker.id, 'run', job.id, job.attempt, brief) end
   if job.spec.preemptible and (state.yields or 0) < setting('max_yields') then Life.set_preemptible(job, true) end
   Job.save(job)

@@ -7,13 +7,23 @@
 
 local Output = {}
 
+local channels = {} -- many jobs have the same readers
+local function channels_of(readers)
+  if not channels[readers] then
+    channels[readers] = {}
+    for inbox in string.gmatch(readers, '%S+') do table.insert(channels[readers], P .. 'inbox:' .. inbox) end
+  end
+  return channels[readers]
+end
+
 -- Posts a delivery: [job, attempt, offset, data, head, outcome]. One too large to publish goes with
 -- offset -1, which no reader can place and so makes it fetch.
 function Output.announce(job, offset, data, head, outcome)
   if #data + #(outcome or '') > INLINE then offset, data, outcome = -1, '', nil end
-  local delivery = '\150' .. cmsgpack.pack(job.id, job.attempt, offset) .. struct.pack('>BI4', 0xc6, #data)
-    .. data .. (head or '\192') .. (outcome or '\192')
-  for inbox in string.gmatch(job.readers, '%S+') do Mail.post(P .. 'inbox:' .. inbox, delivery) end
+  local place = cmsgpack.pack(job.id, job.attempt, offset)
+  for _, channel in ipairs(channels_of(job.readers)) do
+    Mail.post(channel, '\150', place, binary(data), data, head or '\192', outcome or '\192')
+  end
 end
 
 -- Appends what is new in `data`, which starts at `offset`, no later than the output's end.

@@ -17,7 +17,7 @@ end
 
 -- Posts an `Order`: see fabric/bus/messages.py.
 function Worker.tell(id, verb, job, attempt, brief)
-  Mail.post(Worker.channel(id), '\148' .. cmsgpack.pack(verb, job, attempt) .. (brief or '\192'))
+  Mail.post(Worker.channel(id), '\148', cmsgpack.pack(verb, job, attempt), unpack(brief or { '\192' }))
 end
 
 function Worker.draining(worker)

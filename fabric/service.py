@@ -41,13 +41,18 @@ def _second(timestamp: int) -> str:
 class _Lines(logging.Handler):
     """One line per record. Facts go in `extra={"fields": {...}}`, and so stay apart in JSON."""
 
-    installed = as_json = False
+    def __init__(self) -> None:
+        super().__init__()
+        self.installed = self.as_json = False
+        self.unwritten: list[str] = []
 
     def emit(self, record: logging.LogRecord) -> None:
         trace = logging.Formatter().formatException(record.exc_info) if record.exc_info else ""
-        self.write(record.levelname.lower(), record.getMessage(), getattr(record, "fields", {}), trace)
+        message = record.getMessage() if self.as_json else printable(record.getMessage())
+        self.add(record.levelname.lower(), message, getattr(record, "fields", {}), trace)
+        self.flush()
 
-    def write(self, level: str, message: str, fields: Mapping[str, object], trace: str = "") -> None:
+    def add(self, level: str, message: str, fields: Mapping[str, object], trace: str = "") -> None:
         second, millisecond = divmod(time.time_ns() // 1_000_000, 1000)
         now = f"{_second(second)},{millisecond:03}"
         if self.as_json:
@@ -55,10 +60,15 @@ class _Lines(logging.Handler):
             line = json.dumps(record | {"trace": trace} if trace else record)
         else:
             facts = "".join([f" {name}={value!r}" for name, value in fields.items()])
-            line = f"{now} {level} {printable(message)}{facts}"
+            line = f"{now} {level} {message}{facts}"
             line = f"{line}\n{trace}" if trace else line
-        with contextlib.suppress(OSError):  # a full disk must not stop the jobs
-            sys.stderr.write(f"{line}\n")
+        self.unwritten.append(f"{line}\n")
+
+    def flush(self) -> None:
+        lines, self.unwritten = self.unwritten, []
+        if lines:
+            with contextlib.suppress(OSError):  # a full disk must not stop the jobs
+                sys.stderr.write("".join(lines))
 
 
 _lines = _Lines()
@@ -73,4 +83,6 @@ def log_to_stderr(*, as_json: bool = False) -> None:
 def log_job(message: str, fields: Mapping[str, object]) -> None:
     """The line that every job gets. By way of `logging` it would be a tenth of a short job's cost."""
     if _lines.installed:
-        _lines.write("info", message, fields)
+        if not _lines.unwritten:  # jobs that end in one turn of the loop share one write
+            asyncio.get_running_loop().call_soon(_lines.flush)
+        _lines.add("info", message, fields)

@@ -57,7 +57,7 @@ def _reading(verdict: bytes, *found: Any) -> Reading:
     )
 
 
-async def leave(shard: Shard, inbox: str, leaves: Sequence[tuple[str, str, bool]]) -> None:
+async def leave(shard: Shard, inbox: str, leaves: Sequence[tuple[str, str, bool, bool]]) -> None:
     await shard.run(_LEAVE, {"inbox": inbox, "leaves": leaves})
 
 

@@ -39,6 +39,8 @@ class _Reader:
     """Kept until output begins, to submit again should Redis forget the job."""
     admission: asyncio.Future[tuple[Admission, str]] | None = None
     """Redis's answer to the submission, until it has come."""
+    passing: bool = False
+    """Whether the job is this call's alone, and is not to be kept."""
     missed: bool = False
     """Whether it needed a refresh before Redis had admitted its job."""
 
@@ -50,7 +52,7 @@ class Inbox:
         self._readers: dict[Feed, _Reader] = {}
         self._feeds: dict[str, list[Feed]] = {}
         self._stale: dict[Feed, None] = {}
-        self._leaves: list[tuple[str, str]] = []
+        self._leaves: list[tuple[str, str, bool]] = []
         self._answered = 0.0  # when Redis last did
         self._submits: dict[int, Batcher[Submission, tuple[Admission, str]]] = {}
         self._tasks: dict[object, asyncio.Task[None]] = {}
@@ -62,6 +64,7 @@ class Inbox:
     async def call(self, submission: Submission, replicas: int = 0) -> Feed:
         feed, now = Feed(self, submission.job, submission.spec), time.monotonic()
         self._add(feed, reader := _Reader(now + submission.spec.timeout / 1000, now, submission=submission))
+        reader.passing = not (submission.spec.keep or submission.spec.once)
         try:
             await self._attach(feed, reader, submission, replicas)
         except BaseException:
@@ -109,13 +112,13 @@ class Inbox:
     def release(self, feed: Feed) -> None:
         reader = self._remove(feed)
         if reader.admission is None:
-            self._leave(feed.job_id, reader.caller, finished=bool(feed.outcome))
+            self._leave(feed.job_id, reader, finished=bool(feed.outcome))
             return
 
         def leave(admission: asyncio.Future[tuple[Admission, str]]) -> None:
             answered = not admission.cancelled() and not admission.exception()
             job = admission.result()[1] if answered else feed.job_id
-            self._leave(job, reader.caller, finished=bool(feed.outcome))
+            self._leave(job, reader, finished=bool(feed.outcome))
 
         # A job must be there before it can be left, and stay until its submit can no longer be repeated.
         reader.admission.add_done_callback(leave)
@@ -214,9 +217,9 @@ class Inbox:
         elif feed not in self._tasks:
             self._spawn(feed, self._submit_again(feed, reader, reader.submission))
 
-    def _leave(self, job: str, caller: str, *, finished: bool) -> None:
+    def _leave(self, job: str, reader: _Reader, *, finished: bool) -> None:
         """Nobody waits for a finished job's deletion, so many go in one call, at the next tick."""
-        self._leaves.append((job, caller))
+        self._leaves.append((job, reader.caller, finished and reader.passing))
         if not (finished and len(self._leaves) < MAX_ITEMS and "tick" in self._tasks):
             self._send_leaves()
 
@@ -228,7 +231,8 @@ class Inbox:
         while self._leaves:
             leaves, self._leaves = self._leaves[:MAX_ITEMS], self._leaves[MAX_ITEMS:]
             with contextlib.suppress(FabricError):  # then Redis finds out from our silence
-                await calling.leave(self._shard, self._id, [(j, c, j not in self._feeds) for j, c in leaves])
+                told = [(job, caller, job not in self._feeds, spent) for job, caller, spent in leaves]
+                await calling.leave(self._shard, self._id, told)
 
     async def _tick(self) -> None:
         """Reads each job now and then, which repairs a lost delivery and shows that we are here.

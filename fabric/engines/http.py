@@ -146,6 +146,9 @@ class _Connection(asyncio.Protocol):
             self._abort(error.__context__ or error)
         except (httptools.HttpParserError, httptools.HttpParserUpgrade):
             self._abort("garbled")
+        if self._expecting and not (self._receiver or self._timer):
+            # The reply is whole. The end of its HTTP message normally follows, and saves the connection.
+            self._timer = self._loop.call_later(IDLE_EXPIRY, self.transport.abort)
         return None
 
     def connection_lost(self, error: Exception | None) -> None:
@@ -170,8 +173,6 @@ class _Connection(asyncio.Protocol):
     def on_body(self, data: bytes) -> None:
         if self._receiver and not self._ended.cancelled() and self._receiver.feed(data):
             self._settle("whole")
-            # The end of the HTTP message normally follows at once, and saves the connection.
-            self._timer = self._loop.call_later(IDLE_EXPIRY, self.transport.abort)
 
     def on_message_complete(self) -> None:
         assert self._parser

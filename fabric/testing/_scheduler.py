@@ -77,8 +77,13 @@ class Scheduler:
         generation.connection.begin(generation.answer.status, generation.answer.content_type)
         generation.connection.on_hang_up = lambda: self._abort(generation)
         self._waiting[generation] = None
-        self.counts.peak = max(self.counts.peak, len(self._waiting) + len(self._running))
+        if (calls := len(self._waiting) + len(self._running)) > self.counts.peak:
+            self._loop.call_soon(self._loop.call_soon, self._note_peak, calls, self.counts.aborted)
         self.admit()
+
+    def _note_peak(self, calls: int, aborted: int) -> None:
+        """Two turns of the loop later, since a hang-up that came before a request may be read after it."""
+        self.counts.peak = max(self.counts.peak, calls - (self.counts.aborted - aborted))
 
     def admit(self) -> None:
         while self._waiting and len(self._running) < self.settings.slots:

@@ -1,7 +1,6 @@
 """One attempt's output on its way to Redis."""
 
 import asyncio
-import collections
 import time
 from collections.abc import Callable
 from typing import NamedTuple, Protocol
@@ -50,7 +49,7 @@ class Attempt:
         self._head = b""
         self._output = bytearray()
         self._kept_from = self._acknowledged = self._last_cut = 0
-        self._cuts: collections.deque[_Cut] = collections.deque()
+        self._cuts: list[_Cut] = []
         self._resume: Resume = "restart"
         self._told: Resume | None = None
         self._in_flight: tuple[int, Resume, bool, bool] = (0, "restart", False, False)
@@ -130,5 +129,4 @@ class Attempt:
         if (excess := self._acknowledged - self._kept_from - keep) > 0 and not self.prefill:
             del self._output[:excess]
             self._kept_from += excess
-            while self._cuts and self._cuts[0].offset <= self._kept_from:
-                self._cuts.popleft()
+            self._cuts = [cut for cut in self._cuts if cut.offset > self._kept_from]

@@ -12,7 +12,7 @@ from fabric.errors import FabricError
 from fabric.worker.attempt import Attempt
 
 _MAX_UPDATES = 512
-_PIECES_PER_SECOND = 6000
+_PIECES_PER_SECOND = 5000
 
 
 class Outbox:

@@ -22,6 +22,7 @@ log = logging.getLogger(__name__)
 
 _KEPT_BYTES = 48 << 20  # acknowledged output, over all attempts, in case a failover loses it
 _KEPT_AFTER_END = 5.0
+_HANG_UP_NOTICED = 0.005  # or the engine might take the next call while it still runs this one
 
 
 class Runner:
@@ -118,10 +119,7 @@ class Runner:
             if call is None:
                 ending = Ending("rejected", "Redis no longer has its request or its output. Submit it again.")
             else:
-                async with self._offer.slots:  # Redis counts them too, but not a call that it has revoked
-                    if spec.preemptible and spec.streamed:
-                        await self._offer.probe(call.engine_model)
-                    ending = await self._offer.engine.run(call, attempt)
+                ending = await self._call(call, attempt, may_yield=spec.preemptible and spec.streamed)
                 self._health.note(ending)
         except Exception as error:
             log.exception("an attempt met a bug", extra={"fields": {"job": attempt.job}})
@@ -130,6 +128,19 @@ class Runner:
             if ending:
                 attempt.end(ending)
             self._tally.record(attempt, assignment, began)
+
+    async def _call(self, call: Call, attempt: Attempt, *, may_yield: bool) -> Ending:
+        slots = self._offer.slots  # Redis counts them too, but not a call that it has revoked
+        await slots.acquire()
+        try:
+            if may_yield:
+                await self._offer.probe(call.engine_model)
+            ending = await self._offer.engine.run(call, attempt)
+        except BaseException:
+            asyncio.get_running_loop().call_later(_HANG_UP_NOTICED, slots.release)
+            raise
+        slots.release()
+        return ending
 
     async def _prepare(self, attempt: Attempt, assignment: Assignment) -> Call | None:
         spec, circumstances, body, handoff = assignment

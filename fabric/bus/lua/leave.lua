@@ -1,11 +1,17 @@
 #!lua flags=allow-oom
 -- Readers leave jobs. An attached job ends with its last caller, and a finished one is kept no
 -- longer than it asked to be once nobody reads it.
--- params: inbox, leaves = {{job, caller ('' for a mere reader), whether the inbox has no other}, ...}
+-- params: inbox, leaves = {{job, caller ('' for a mere reader), whether the inbox has no other,
+--         whether the job is spent: the caller has seen it end, and it is neither kept nor shared}, ...}
 --#include dispatch
 
-local function leave(job, caller, last)
+local function leave(id, caller, last, spent)
+  local job = Job.peek(id)
   if not job then return end
+  if spent and last and job.readers == params.inbox and call('HEXISTS', job.key, 'outcome') == 1 then
+    return Job.expire(job, now)
+  end
+  job = Job.get(id)
   local state = job.state
   if last then Output.set_reader(job, params.inbox, false) end
   if state.callers and state.callers[caller] then
@@ -26,5 +32,5 @@ local function leave(job, caller, last)
   end
 end
 
-for _, leaving in ipairs(params.leaves) do leave(Job.get(leaving[1]), leaving[2], leaving[3]) end
+for _, leaving in ipairs(params.leaves) do leave(unpack(leaving)) end
 commit()

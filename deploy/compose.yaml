@@ -48,8 +48,8 @@ services:
   engine:
     <<: *ollama
     restart: unless-stopped
-    environment: {OLLAMA_NUM_PARALLEL: "4"}
-    volumes: ["models:/root/.ollama"]
+    environment: {OLLAMA_NUM_PARALLEL: "4", OLLAMA_MODELS: /models}
+    volumes: ["models:/models"]
     healthcheck:
       test: [CMD, ollama, list]
       interval: 5s

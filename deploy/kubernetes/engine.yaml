@@ -28,6 +28,7 @@ spec:
           # On loopback, so that nothing goes round the queue. The probes therefore run inside.
           command: [vllm, serve, Qwen/Qwen2.5-7B-Instruct, --served-model-name, chat,
                     --max-num-seqs, "64", --host, 127.0.0.1, --port, "8000"]
+          env: [{name: HF_HOME, value: /models}]
           startupProbe:
             exec: {command: [curl, --fail, --silent, "http://127.0.0.1:8000/health"]}
             timeoutSeconds: 5
@@ -46,7 +47,7 @@ spec:
             limits: {nvidia.com/gpu: 1}
           volumeMounts:
             - {name: shm, mountPath: /dev/shm}
-            - {name: models, mountPath: /root/.cache/huggingface}
+            - {name: models, mountPath: /models}
         - name: worker
           image: inference-fabric
           args: [worker, --engine, "http://127.0.0.1:8000", --capacity, "64", --grace, "60",

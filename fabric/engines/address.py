@@ -1,6 +1,8 @@
 """Where an engine is, and the head of a request to it."""
 
+import ipaddress
 import re
+import socket
 from base64 import b64encode
 from collections.abc import Mapping
 from functools import lru_cache
@@ -47,6 +49,11 @@ class Address:
         self._taken = _FRAMING | fixed.keys()
         self._headers = b"".join(_line(name, value) for name, value in fixed.values())
 
+    @property
+    def name(self) -> str:
+        """Tells this engine from the others of a fleet."""
+        return f"{socket.gethostname() if is_loopback(self.host) else bracketed(self.host)}:{self.port}"
+
     def get(self, path: str) -> bytes:
         return _request_line("GET", self._prefix, path) + self._headers + b"\r\n"
 
@@ -61,6 +68,14 @@ class Address:
             len(body),
             body,
         )
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        address = ipaddress.ip_address(host.strip("[]"))
+    except ValueError:
+        return host == "localhost"
+    return address.is_loopback or address.is_unspecified
 
 
 def bracketed(host: str) -> str:

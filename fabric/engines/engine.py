@@ -49,6 +49,7 @@ class Engine:
         self._address = Address(url, headers)
         self.address = self._address.url
         """The URL without credentials, for logs."""
+        self.name = self._address.name
         self._pool = Pool(self._address)
         self._discovery = Discovery(self._address, self._pool, health_path)
         self._prober = Prober(self.run)

@@ -1,7 +1,6 @@
 """Prefill and decode on two engines: who may be paired, and what each leg is sent."""
 
 import hashlib
-import ipaddress
 import socket
 import uuid
 from collections.abc import Mapping
@@ -12,7 +11,7 @@ from msgspec import Meta, Struct
 
 from fabric import routes
 from fabric.engines import answer
-from fabric.engines.address import bracketed
+from fabric.engines.address import bracketed, is_loopback
 from fabric.engines.ask import MINIMUMS
 from fabric.engines.body import edit
 from fabric.engines.call import Leg
@@ -127,7 +126,7 @@ def _sglang_tags(peer: _Peer, role: Role, info: Mapping[str, object]) -> list[st
     here = f"{transfer}@{socket.gethostname()}"
     if role == "decode":  # it is the one that dials
         return [transfer, here]
-    return [here if _is_loopback(peer.host) else transfer]
+    return [here if is_loopback(peer.host) else transfer]
 
 
 def _fastdeploy_tags(peer: _FastDeployPeer, role: Role) -> list[str]:
@@ -135,7 +134,7 @@ def _fastdeploy_tags(peer: _FastDeployPeer, role: Role) -> list[str]:
     peer.tp_size = peer.tp_size or len(peer.device_ids)
     peer.transfer_protocol = peer.transfer_protocol or (["ipc", "rdma"] if peer.rdma_ports else ["ipc"])
     # A loopback address means nothing on another machine.
-    here = f"@{socket.gethostname()}" if _is_loopback(peer.host) else ""
+    here = f"@{socket.gethostname()}" if is_loopback(peer.host) else ""
     tags = []
     if "ipc" in peer.transfer_protocol:
         tags.append(f"ipc/{peer.host}/tp{peer.tp_size}{here}")
@@ -145,14 +144,6 @@ def _fastdeploy_tags(peer: _FastDeployPeer, role: Role) -> list[str]:
         sizes = (peer.tp_size, 1) if role == "prefill" else (peer.tp_size,)
         tags += [f"rdma/tp{size}{here}" for size in sizes]
     return tags
-
-
-def _is_loopback(host: str) -> bool:
-    try:
-        address = ipaddress.ip_address(host.strip("[]"))
-    except ValueError:
-        return host == "localhost"
-    return address.is_loopback or address.is_unspecified
 
 
 def _vllm_prefill(route: str, body: bytes) -> bytes:

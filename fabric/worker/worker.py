@@ -5,11 +5,9 @@ import contextlib
 import logging
 import math
 import secrets
-import socket
 import time
 from collections.abc import Coroutine
 from typing import Any, NoReturn
-from urllib.parse import urlsplit
 
 from fabric.bus import Bus, steering, working
 from fabric.bus.link import BusRefused
@@ -45,7 +43,7 @@ class Worker:
             token_timeout=settings.token_timeout,
             max_output=settings.max_output,
         )
-        self.name = settings.name or f"{socket.gethostname()}:{urlsplit(self._engine.address).port or 80}"
+        self.name = settings.name or self._engine.name
         self._bus = Bus(redis, f"fabric-worker-{self.id}")
         self._shard = self._bus.shard(settings.shard)
         self._heartbeat = Heartbeat(

@@ -1,11 +1,13 @@
 """What a worker finds out about its engine, and what it sends there."""
 
 import asyncio
+import socket
 
 import pytest
 
 import fabric
 from fabric.testing import read
+from fabric.worker import Worker, WorkerSettings
 from tests.support import free_port, until
 
 
@@ -116,3 +118,9 @@ def test_it_can_be_stopped_while_it_waits(rig):
 def test_it_warns_of_an_eviction_policy(rig):
     rig.redis.client.config_set("maxmemory-policy", "allkeys-lru")
     assert "allkeys-lru" in rig.worker(rig.engine()).log
+
+
+def test_engines_on_one_port_of_different_hosts_give_their_workers_different_names():
+    urls = ("http://gpu1:8000", "http://gpu2:8000/v1", "http://localhost:8000")
+    names = [Worker(WorkerSettings(engine=url)).name for url in urls]
+    assert names == ["gpu1:8000", "gpu2:8000", f"{socket.gethostname()}:8000"]

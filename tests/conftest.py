@@ -6,6 +6,7 @@ FABRIC_TEST_STRICT=1 fails a test that would be skipped.
 
 import contextlib
 import os
+import signal
 
 import pytest
 
@@ -20,6 +21,8 @@ _FAILED = pytest.StashKey[bool]()
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "standalone: treats the rig's Redis as one server, so not for Cluster")
+    # A shell's background job ignores SIGINT, and so would the commands that the tests interrupt.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     # No test may reach a fabric or a collector that the developer has configured for real work.
     for name in list(os.environ):
         if name.startswith(("FABRIC_", "OTEL_")) and not name.startswith(("FABRIC_TEST_", "FABRIC_CACHE_")):

@@ -117,12 +117,12 @@ def test_a_preempted_answer_arrives_whole(rig, streamed):
     with fabric.Client(rig.url) as client:
         body = {"max_tokens": 20, "max_attempts": 1, **BATCH}
         with ThreadPoolExecutor() as thread:
-            ask = (
-                (lambda: client.submit("report", **body).result())
-                if streamed
-                else lambda: client.generate("report", **body)
-            )
-            report = thread.submit(ask)
+            if streamed:
+                job = client.submit("report", **body)
+                next(iter(job.stream()))  # with nothing delivered, it would start again
+                report = thread.submit(job.result)
+            else:
+                report = thread.submit(client.generate, "report", **body)
             until(lambda: engine.stats().held)
             assert read(client.generate("quick", max_tokens=3).text).tokens == 3
             result = report.result()

@@ -161,7 +161,7 @@ class Output:
     data: bytes = b""
     resume: str = "restart"
     tokens: int = 0
-    closing: object = bytes
+    closing: object = field(default=bytes, compare=False)
     ending: Ending | None = None
     writes: list = field(default_factory=list, compare=False)
 

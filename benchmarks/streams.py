@@ -5,6 +5,7 @@ weighs a worker under a great many streams. CPU counts the SDK, the worker and R
 """
 
 import asyncio
+import statistics
 import sys
 
 from benchmarks import plain
@@ -68,16 +69,19 @@ async def weight(args):
 
 async def main(args):
     header("", "tokens/s", "SDK µs/token", "worker", "Redis", "all", "whole answers", "broken")
-    (ours, crowd), (baseline, _) = await through_fabric(args), await through_baseline(args)
+    rounds = [(*await through_fabric(args), (await through_baseline(args))[0]) for _ in range(args.rounds)]
     header("workers", "tokens/s")
     one, four = await throughput(1, args), await throughput(4, args)
     megabytes, streams = await weight(args)
 
-    held, cost = ours.rate / (args.streams / PACE), ours.cost() / baseline.cost()
+    held = min(ours.rate for ours, _, _ in rounds) / (args.streams / PACE)
+    cost = statistics.median(ours.cost() / baseline.cost() for ours, _, baseline in rounds)
+    crowds = [crowd for _, crowd, _ in rounds]
+    whole, broken = sum(crowd.whole for crowd in crowds), sum(crowd.broken for crowd in crowds)
     return [
         (f"{args.streams} streams get {held:.1%} of 50 tokens/s each (bar 98%)", held >= 0.98),
-        (f"{crowd.whole} answers whole and {crowd.broken} broken (bar 0)", crowd.lost_nothing),
-        (f"CPU per token is {cost:.2f} of the baseline's (bar 0.25)", cost <= 0.25),
+        (f"{whole} answers whole and {broken} broken (bar 0)", whole and not broken),
+        (f"CPU per token is {cost:.3f} of the baseline's, at the median (bar 0.25)", cost <= 0.25),
         (f"four workers give {four / one:.2f} times the throughput of one (bar 3.8)", four / one >= 3.8),
         (
             f"a worker with {streams:,} of {args.many_streams:,} streams takes {megabytes:.0f} MB (bar 200)",
@@ -87,4 +91,4 @@ async def main(args):
 
 
 if __name__ == "__main__":
-    verdict(service.run(main(flags(__doc__, streams=256, many_streams=1000, seconds=8.0))))
+    verdict(service.run(main(flags(__doc__, streams=256, many_streams=1000, seconds=6.0, rounds=3))))

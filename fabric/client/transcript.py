@@ -11,11 +11,11 @@ class Transcript:
 
     def __init__(self) -> None:
         self.answer = Answer()
-        self._content = bytearray()
+        self._content: list[bytes] = []
 
     def add(self, feed: Feed, piece: Piece) -> list[Chunk]:
         assert feed.head
-        self._content += piece.data
+        self._content.append(piece.data)
         if not sse.is_stream(feed.head.content_type):
             # A piece of a raw stream ends anywhere, so only a whole body is ever parsed.
             step = None if feed.streamed else self.answer.add(piece.data)
@@ -43,7 +43,7 @@ class Transcript:
                 cached_tokens=(told and told.cached_tokens) or 0,
             ),
             content_type=feed.head.content_type,
-            content=bytes(self._content),
+            content=b"".join(self._content),
             text=answer.text,
             reasoning=answer.reasoning,
             tool_calls=answer.tool_calls,

@@ -137,6 +137,8 @@ class Answer:
         if text := words(parts.get("content")):
             self._text.append(text)
             step.text += text
+            if len(parts) == 1:  # as for nearly every token
+                return
         # vLLM sends the same words under both names.
         if reasoning := words(parts.get("reasoning_content") or parts.get("reasoning")):
             self._reasoning.append(reasoning)

@@ -47,12 +47,13 @@ class Attempt:
         """When Redis took its end."""
         self.prefill, self._outbox = prefill, outbox
         self._head = b""
-        self._output = bytearray()
+        self._kept: list[bytes] = []  # from `_kept_from` to `_acknowledged`
+        self._output = bytearray()  # from there on
         self._kept_from = self._acknowledged = self._last_cut = 0
         self._cuts: list[_Cut] = []
         self._resume: Resume = "restart"
         self._told: Resume | None = None
-        self._in_flight: tuple[int, Resume, bool, bool] = (0, "restart", False, False)
+        self._in_flight: tuple[bytes, Resume, bool, bool] = (b"", "restart", False, False)
 
     def go_on_from(self, offset: int) -> None:
         self.starting = False
@@ -65,7 +66,7 @@ class Attempt:
         self._output += data
         self._resume = resume
         self.tokens += tokens
-        end = self._kept_from + len(self._output)
+        end = self._acknowledged + len(self._output)
         while end - self._last_cut >= _PIECE and not self.prefill and resume != "finished":
             # Whoever takes over a stream, or reads it, needs whole events.
             self._last_cut = end if self.streamed else self._last_cut + _PIECE
@@ -83,15 +84,15 @@ class Attempt:
 
     def update(self) -> Update:
         """The next thing for Redis to know. It may be nothing, which still checks the fence."""
-        offset, end, resume = self._acknowledged, self._kept_from + len(self._output), self._resume
+        offset, end, resume = self._acknowledged, self._acknowledged + len(self._output), self._resume
         if self._cuts:
             end, resume = next((cut for cut in self._cuts if cut.offset > offset), (end, resume))
         if not (self.streamed or self.ending):
             end = offset
-        data = bytes(self._output[offset - self._kept_from : end - self._kept_from])
-        whole = end == self._kept_from + len(self._output)
+        whole = end - offset == len(self._output)
+        data = bytes(self._output if whole else self._output[: end - offset])
         ending = self.ending if whole else None
-        self._in_flight = end, resume, ending is not None, bool(data) and not whole
+        self._in_flight = data, resume, ending is not None, bool(data) and not whole
         if not (ending or (data and (resume != self._told or resume == "finished" or not offset))):
             return self.job, self.token, offset, data, b"", b"", b""
 
@@ -106,9 +107,12 @@ class Attempt:
 
     def applied(self) -> bool:
         """Redis took the last update. Returns whether that left out something for lack of room."""
-        end, resume, ended, cut = self._in_flight
-        if end > self._acknowledged:
-            self._acknowledged, self._told = end, resume
+        data, resume, ended, cut = self._in_flight
+        self._in_flight = b"", resume, False, False
+        if data:
+            self._kept.append(data)
+            del self._output[: len(data)]
+            self._acknowledged, self._told = self._acknowledged + len(data), resume
         if ended:
             self.settled = time.monotonic()
         return cut
@@ -116,17 +120,21 @@ class Attempt:
     def rewind(self, size: int) -> None:
         """Redis has only this much. What it lost is sent again, if it is still here."""
         self._acknowledged, self._told = size, None
-        if size < self._kept_from:
-            if self.task:
-                self.task.cancel()
-            self._output.clear()
-            self._cuts.clear()
-            self._kept_from = size
-            self.ending = Ending("failed", "Redis lost more of its output than the worker had kept")
+        if (has := size - self._kept_from) >= 0:
+            kept = b"".join(self._kept)
+            self._kept, self._output[:0] = [kept[:has]], kept[has:]
+            return
+        if self.task:
+            self.task.cancel()
+        self._kept, self._output, self._cuts, self._kept_from = [], bytearray(), [], size
+        self.ending = Ending("failed", "Redis lost more of its output than the worker had kept")
 
     def trim(self, keep: int) -> None:
         """Lets go of acknowledged output beyond the last `keep` bytes."""
-        if (excess := self._acknowledged - self._kept_from - keep) > 0 and not self.prefill:
-            del self._output[:excess]
-            self._kept_from += excess
+        dropped = 0
+        while self._acknowledged - self._kept_from > keep and not self.prefill:
+            self._kept_from += len(self._kept[dropped])
+            dropped += 1
+        if dropped:
+            del self._kept[:dropped]
             self._cuts = [cut for cut in self._cuts if cut.offset > self._kept_from]

@@ -59,4 +59,4 @@ def main(args):
 
 
 if __name__ == "__main__":
-    verdict(main(flags(__doc__, lines=100_000, slots=128, pace=0.02)))
+    verdict(main(flags(__doc__, lines=100_000, slots=256, pace=0.1)))

@@ -34,7 +34,8 @@ async def per_worker(args):
         engine = rig.engine()
         empty = await load_on(rig.redis, args.seconds / 4)
         workers = [
-            Worker(WorkerSettings(engine=engine.url, name=f"w{i}"), rig.url) for i in range(args.workers)
+            Worker(WorkerSettings(engine=engine.url, name=f"w{i}", capacity=64), rig.url)
+            for i in range(args.workers)
         ]
         async with asyncio.TaskGroup() as running:
             for worker in workers:  # one by one, so that their heartbeats are spread as a real fleet's are

@@ -14,12 +14,12 @@ from benchmarks.rig import ROOT, bench, flags, header, memory, row, verdict
 from fabric import service
 from fabric.bench.targets import fabric_target
 
-PACE, TOKENS = 0.02, 200
+PACE = 0.02
 SLOTS = 16
 
 
 async def hold(name, target, args, **processes):
-    async with Crowd(target, args.streams, TOKENS, ramp=TOKENS * PACE) as crowd:
+    async with Crowd(target, args.streams, args.tokens, ramp=args.tokens * PACE) as crowd:
         window = await crowd.watch(args.seconds, sdk=None, **processes)
     costs = (f"{window.cost(*names):.1f}" for names in (["sdk"], ["worker"], ["redis"], []))
     row(name, f"{window.rate:,.0f}", *costs, crowd.whole, crowd.broken)
@@ -60,7 +60,7 @@ async def weight(args):
     with bench() as rig:
         engine = rig.engine(slots=args.many_streams, pace=PACE)
         worker, peak = rig.serve(engine), 0
-        async with fabric_target(rig.url) as target, Crowd(target, args.many_streams, 2 * TOKENS, ramp=2):
+        async with fabric_target(rig.url) as target, Crowd(target, args.many_streams, args.tokens, ramp=2):
             for _ in range(round(args.seconds * 10)):
                 peak = max(peak, memory(worker))
                 await asyncio.sleep(0.1)
@@ -91,4 +91,6 @@ async def main(args):
 
 
 if __name__ == "__main__":
-    verdict(service.run(main(flags(__doc__, streams=256, many_streams=1000, seconds=6.0, rounds=3))))
+    verdict(
+        service.run(main(flags(__doc__, streams=256, many_streams=1000, tokens=500, seconds=6.0, rounds=3)))
+    )

@@ -23,6 +23,7 @@ if __name__ == "__main__":
         parts=list(PARTS),
         systems=systems.NAMES,
         seconds=3.0,
+        rounds=3,
         streams=256,
         engines=[1, 2, 4],
         seed=1,

@@ -1,4 +1,7 @@
-"""What each system adds between callers and one engine. CPU counts all its processes, Redis too."""
+"""What each system adds between callers and one engine. CPU counts all its processes, Redis too.
+
+The systems take turns, and each figure is the median of the rounds.
+"""
 
 import json
 import statistics
@@ -48,9 +51,11 @@ async def run(args):
     header(
         "overhead", "idle first token ms", "requests/s", f"tokens/s, {args.streams} streams", "CPU µs/token"
     )
-    results = {}
-    for name in ["direct", *args.systems]:
-        got = results[name] = await measure(name, args)
+    names, results = ["direct", *args.systems], {}
+    rounds = [{name: await measure(name, args) for name in names} for _ in range(args.rounds)]
+    for name in names:
+        columns = zip(*(each[name] for each in rounds), strict=True)
+        got = results[name] = Overhead(*map(statistics.median, columns))
         row(name, f"{got.first_token:.2f}", f"{got.requests:,.0f}", f"{got.tokens:,.0f}", f"{got.cost:,.0f}")
 
     del results["direct"]

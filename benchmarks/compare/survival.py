@@ -21,10 +21,11 @@ async def measure(name, victim):
     with bench() as rig:
         engines = [rig.engine(name=letter, slots=STREAMS, pace=PACE) for letter in "AB"]
         async with front(rig, name, engines) as system:
+            before = sum(engine.stats().requests for engine in engines)
             calls = asyncio.gather(
                 *(sample(system.wire, prompt(50), TOKENS, timeout=15) for _ in range(STREAMS))
             )
-            await eventually(lambda: sum(engine.stats().running for engine in engines) == STREAMS)
+            await eventually(lambda: sum(engine.stats().requests for engine in engines) >= before + STREAMS)
             await asyncio.sleep(TOKENS * PACE * 0.4)
             busier = max(engines, key=lambda engine: engine.stats().running)
             killed = perf_counter()

@@ -57,7 +57,8 @@ def draw_stream(path, timing, killed):
 async def run(args):
     header("survival", "killed", f"whole of {STREAMS}", "longest pause in a whole one, s")
     counts, bars = {}, []
-    for name in args.systems:
+    # LiteLLM does not get all the streams onto the engines at once, so its kill would be another test.
+    for name in (name for name in args.systems if name != "litellm"):
         for victim in LONGEST_PAUSE if name == "fabric" else ["engine"]:
             timings, killed = await measure(name, victim)
             whole = [timing for timing in timings if is_whole(timing.text, TOKENS)]

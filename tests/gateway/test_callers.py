@@ -22,10 +22,11 @@ def test_a_hang_up_cancels_a_running_job(site, web, engine, body, tokens, events
     call = web.start(body)
     site.held()
     call.take(events)
+    assert web.post(chat()).status == 200  # so the gateway has heard that Redis took the job before
     call.close()
     until(lambda: engine.stats().aborted == aborted + 1, timeout=20)  # under a vanished caller's 30 s
     site.idle()
-    assert site.gateway.log.count("job cancelled") == lines + 1
+    until(lambda: site.gateway.log.count("job cancelled") == lines + 1)
 
 
 @pytest.mark.parametrize("body", [streamed(), chat()], ids=["streamed", "not streamed"])

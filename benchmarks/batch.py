@@ -13,7 +13,7 @@ import psutil
 from benchmarks.load import is_whole
 from benchmarks.rig import bench, flags, header, memory, row, verdict
 from fabric.bench.load import prompt
-from fabric.routes import CHAT
+from fabric.protocol.routes import CHAT
 
 ENGINES, TOKENS = 2, 11
 

@@ -9,9 +9,9 @@ import statistics
 
 from benchmarks.rig import bench, flags, header, row, verdict
 from fabric import service
-from fabric.bus import calling
+from fabric.bus import producer
 from fabric.bus.batcher import MAX_ITEMS
-from fabric.bus.messages import News
+from fabric.bus.schema import FlushMetadata
 from tests.support.stage import Stage, submission
 
 
@@ -34,7 +34,7 @@ async def measure(name, jobs, tenants, workers, misfits, args):
             fleet = [await stage.worker(f"w{number}") for number in range(workers)]
             for first in range(0, jobs + workers, MAX_ITEMS):
                 numbers = range(first, min(first + MAX_ITEMS, jobs + workers))
-                await calling.submit(stage.shard, "", [job_of(number % tenants) for number in numbers])
+                await producer.submit(stage.shard, "", [job_of(number % tenants) for number in numbers])
 
             dispatches, submits, redis = [], [], rig.redis.client
             for _ in range(args.calls):
@@ -42,9 +42,9 @@ async def measure(name, jobs, tenants, workers, misfits, args):
                 [job] = await worker.jobs()
                 attempt, _ = await worker.start(job)
                 dispatches.append(
-                    await microseconds(redis, worker.flush(job, attempt, 0, b"", News(kind="done")))
+                    await microseconds(redis, worker.flush(job, attempt, 0, b"", FlushMetadata(kind="done")))
                 )
-                refill = calling.submit(stage.shard, "", [job_of(chance.randrange(fitting))])
+                refill = producer.submit(stage.shard, "", [job_of(chance.randrange(fitting))])
                 submits.append(await microseconds(redis, refill))
             [model] = (await stage.caller.fleet()).models
     assert (model.queued, model.running) == (jobs, workers), model

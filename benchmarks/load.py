@@ -11,7 +11,7 @@ import msgspec
 from benchmarks.rig import cpu
 from fabric.bench.load import prompt
 from fabric.errors import EngineError, FabricError
-from fabric.routes import CHAT
+from fabric.protocol.routes import CHAT
 from fabric.testing import read
 
 API_KEY = "sk-benchmark"  # LiteLLM wants one, and the others ignore it

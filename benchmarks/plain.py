@@ -10,7 +10,7 @@ import aiohttp
 from redis.asyncio import Redis
 
 from fabric import service
-from fabric.routes import CHAT
+from fabric.protocol.routes import CHAT
 
 
 def connect(url):

@@ -7,22 +7,6 @@ The functions here share one client, which finds Redis at FABRIC_REDIS_URL:
     print(fabric.generate("Why is the sky blue?").text)
 """
 
-from fabric.client.asynchronous import AsyncClient, AsyncJob
-from fabric.client.blocking import ByteStream, Client, Job, Stream
-from fabric.client.default import (
-    available,
-    embed,
-    generate,
-    job,
-    map,
-    request,
-    request_stream,
-    stream,
-    submit,
-    workers,
-)
-from fabric.client.results import Chunk, Embeddings, Result, Usage
-from fabric.client.streams import AsyncByteStream, AsyncStream
 from fabric.errors import (
     BusUnavailable,
     EngineError,
@@ -38,6 +22,22 @@ from fabric.errors import (
 from fabric.fleet import WorkerStatus
 from fabric.jobs import JobStatus
 from fabric.pipeline import Pipeline, StepFailed
+from fabric.sdk.asynchronous import AsyncClient, AsyncJob
+from fabric.sdk.blocking import ByteStream, Client, Job, Stream
+from fabric.sdk.default import (
+    available,
+    embed,
+    generate,
+    job,
+    map,
+    request,
+    request_stream,
+    stream,
+    submit,
+    workers,
+)
+from fabric.sdk.results import Chunk, Embeddings, Result, Usage
+from fabric.sdk.streams import AsyncByteStream, AsyncStream
 
 __all__ = [
     "AsyncByteStream",

@@ -77,7 +77,7 @@ class Head(Struct, frozen=True, array_like=True):
     content_type: str
 
 
-class Refusal(Struct, frozen=True, array_like=True):
+class UpstreamError(Struct, frozen=True, array_like=True):
     """An engine's error reply, or error event, as it came."""
 
     status: int
@@ -85,7 +85,7 @@ class Refusal(Struct, frozen=True, array_like=True):
     body: bytes
 
 
-class Ending(Struct, frozen=True):
+class AttemptResult(Struct, frozen=True):
     """How one attempt ended.
 
     done         the reply is whole
@@ -99,7 +99,7 @@ class Ending(Struct, frozen=True):
     kind: Literal["done", "rejected", "failed", "crashed", "unreachable", "interrupted"]
     reason: str = ""
     """For people, and for logs: it never quotes a prompt or an engine's reply."""
-    refusal: Refusal | None = None
+    refusal: UpstreamError | None = None
     input_tokens: int = 0
     output_tokens: int = 0
 
@@ -110,7 +110,7 @@ class Ending(Struct, frozen=True):
                 msgspec.structs.force_setattr(self, name, 0)
 
 
-class Outcome(Struct, frozen=True, array_like=True):
+class JobResult(Struct, frozen=True, array_like=True):
     """How a job ended."""
 
     state: State
@@ -125,7 +125,7 @@ class Outcome(Struct, frozen=True, array_like=True):
     """Seconds from submit to the first assignment."""
     input_tokens: int
     output_tokens: int
-    refusal: Refusal | None
+    refusal: UpstreamError | None
 
     def error(self, job_id: str) -> FabricError | None:
         """The error that a reader of this job gets, if any."""
@@ -148,7 +148,7 @@ _ERRORS: dict[str, type[FabricError]] = {
 }
 
 
-class Setback(Struct, frozen=True):
+class FailedAttempt(Struct, frozen=True):
     """An attempt that did not end its job."""
 
     worker: str
@@ -185,6 +185,6 @@ class JobStatus(Struct, frozen=True, kw_only=True):
     """While it is queued: a free slot, or what no worker offers."""
     code: str | None = None
     reason: str | None = None
-    setbacks: tuple[Setback, ...] = ()
+    setbacks: tuple[FailedAttempt, ...] = ()
     label: str = ""
     """Opaque text that the submitter stored with the job."""

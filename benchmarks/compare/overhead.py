@@ -12,7 +12,7 @@ from benchmarks.compare import plots
 from benchmarks.compare.systems import front
 from benchmarks.load import Crowd
 from benchmarks.rig import bench, header, row
-from fabric.routes import CHAT
+from fabric.protocol.routes import CHAT
 
 PACE, TOKENS = 0.02, 100
 

@@ -16,8 +16,8 @@ from pathlib import Path
 from typing import Any, BinaryIO, Self
 
 from fabric.batch.source import HAS_NUL, Line, Source
-from fabric.client.results import Reply, decode
 from fabric.errors import EngineError, FabricError, InvalidRequest
+from fabric.sdk.results import Reply, decode
 
 # What Python's splitlines() and some editors take for the end of a line, and halves of characters.
 _UNSAFE = re.compile(r"[\x85\u2028\u2029\ud800-\udfff]")

@@ -16,19 +16,19 @@ from msgspec.structs import replace
 
 from fabric.batch.output import Output
 from fabric.batch.source import Line, Source
-from fabric.client.caller import Caller
-from fabric.client.progress import Progress
-from fabric.client.results import Reply
-from fabric.client.streams import AsyncStream
-from fabric.client.window import Window, patiently
+from fabric.core.session import Session
 from fabric.errors import BusUnavailable, FabricError, InvalidRequest, JobNotFound, QueueFull, UnknownModel
 from fabric.jobs import JobOptions
+from fabric.sdk.progress import Progress
+from fabric.sdk.results import Reply
+from fabric.sdk.streams import AsyncStream
+from fabric.sdk.window import Window, patiently
 
 Targets = dict[tuple[str | None, str], str | FabricError]
 
 
 async def run(
-    caller: Caller,
+    caller: Session,
     source: Source,
     path: Path,
     options: JobOptions,
@@ -68,7 +68,7 @@ async def run(
     return output
 
 
-async def _resolve(caller: Caller, source: Source) -> Targets:
+async def _resolve(caller: Session, source: Source) -> Targets:
     """Each model's full name, or why its lines fail. If all would fail, that is the command's error."""
     targets: Targets = {}
     errors = []
@@ -84,7 +84,7 @@ async def _resolve(caller: Caller, source: Source) -> Targets:
 
 
 async def _answer(
-    caller: Caller, line: Line, model: str | FabricError, options: JobOptions
+    caller: Session, line: Line, model: str | FabricError, options: JobOptions
 ) -> Reply | FabricError:
     """How the line ended. Trouble with Redis is no fault of the line's: if it lasts, it ends the run."""
     if isinstance(model, FabricError):

@@ -9,11 +9,11 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
-from fabric import routes
-from fabric.client import bodies
-from fabric.client.caller import MAX_BODY
+from fabric.core.session import MAX_BODY
 from fabric.errors import InvalidRequest
 from fabric.jobs import Request
+from fabric.protocol import routes
+from fabric.sdk import bodies
 
 HAS_NUL = "has NUL bytes, as UTF-16 and binary files do. Save it as UTF-8 text"
 

@@ -13,8 +13,8 @@ from typing import Any
 
 from fabric.bench.report import Percentiles, Report
 from fabric.bench.targets import Target
-from fabric.client.bodies import Prompt
 from fabric.errors import FabricError, JobTimeout
+from fabric.sdk.bodies import Prompt
 
 _WORDS = ("time", "year", "day", "world", "life", "hand", "place", "week", "water", "light", "road")
 _TASK = "Write a long story with these words:"

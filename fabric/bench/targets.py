@@ -7,11 +7,11 @@ from typing import Any, Protocol
 import aiohttp
 from yarl import URL
 
-from fabric.client.asynchronous import AsyncClient
-from fabric.client.bodies import Prompt
-from fabric.engines import sse
-from fabric.engines.answer import Answer, loads
 from fabric.errors import EngineError, InvalidRequest
+from fabric.protocol import sse
+from fabric.protocol.answer import Answer, loads
+from fabric.sdk.asynchronous import AsyncClient
+from fabric.sdk.bodies import Prompt
 
 _CHAT = "/chat/completions"
 

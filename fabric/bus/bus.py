@@ -4,7 +4,7 @@ from redis.asyncio import Redis, RedisCluster
 
 from fabric.bus import address
 from fabric.bus.keys import FORMAT, MAX_SHARDS, shard_tag
-from fabric.bus.link import Link
+from fabric.bus.pool import RedisPool
 from fabric.bus.shard import Shard
 from fabric.errors import InvalidRequest
 
@@ -15,14 +15,14 @@ class Bus:
     def __init__(self, redis: str | Redis | RedisCluster | None = None, name: str | None = None) -> None:
         self.address = address.parse(redis, name)
         self.prefix = f"{self.address.namespace}:{FORMAT}:"
-        self._links: dict[str, Link] = {}
+        self._links: dict[str, RedisPool] = {}
         self._shards: dict[int, Shard] = {}
 
-    def link(self, tag: str) -> Link:
+    def link(self, tag: str) -> RedisPool:
         """The way to the keys with this hash tag. Outside a Cluster, one way leads to all."""
         tag = tag if self.address.kind == "cluster" else shard_tag(0)
         if tag not in self._links:
-            self._links[tag] = Link(self.address, tag)
+            self._links[tag] = RedisPool(self.address, tag)
         return self._links[tag]
 
     def shard(self, number: int) -> Shard:

@@ -5,17 +5,17 @@ from typing import Any
 
 import msgspec
 
-from fabric.bus.link import BusRefused, Link
+from fabric.bus.connection import Argument
+from fabric.bus.pool import BusRefused, RedisPool
+from fabric.bus.pubsub import Subscription
 from fabric.bus.scripts import Script
-from fabric.bus.subscription import Subscription
-from fabric.bus.wire import Argument
 
 _PERMIT = Script("permit")
 encode = msgspec.json.Encoder().encode
 
 
 class Shard:
-    def __init__(self, number: int, prefix: str, link: Link) -> None:
+    def __init__(self, number: int, prefix: str, link: RedisPool) -> None:
         self.number, self.prefix, self.link = number, prefix, link
         self._keys = (f"{prefix}shard".encode(), f"{prefix}never".encode())  # see lua/lib/base.lua
         self._permitted = False

@@ -4,14 +4,14 @@ import asyncio
 from collections.abc import Awaitable, Callable
 from typing import TypeVar
 
-from fabric.client.caller import Caller
+from fabric.core.session import Session
 
 T = TypeVar("T")
 
 
-def ask(redis: str | None, question: Callable[[Caller], Awaitable[T]]) -> T:
+def ask(redis: str | None, question: Callable[[Session], Awaitable[T]]) -> T:
     async def main() -> T:
-        async with Caller(redis) as caller:
+        async with Session(redis) as caller:
             return await question(caller)
 
     return asyncio.run(main())

@@ -52,14 +52,14 @@ def command(
     from fabric.batch.output import Output
     from fabric.batch.run import run
     from fabric.batch.source import Source
-    from fabric.client.bodies import job_options
-    from fabric.client.caller import Caller
+    from fabric.core.session import Session
+    from fabric.sdk.bodies import job_options
 
     chosen = {"priority": priority, "tenant": tenant, "requires": requires or (), "timeout": timeout}
     options = job_options({**chosen, "preemptible": True, "keep": DAY})
 
     async def main(source: Source) -> Output:
-        async with Caller(redis, name="batch") as caller:
+        async with Session(redis, name="batch") as caller:
             return await run(caller, source, output, options, window=window, retry=retry, say=_say)
 
     try:

@@ -8,7 +8,7 @@ import typer
 from fabric.cli._ask import ask
 from fabric.cli._options import AsJson, RedisUrl
 from fabric.cli._print import print_json, print_lines, table
-from fabric.client.caller import Caller
+from fabric.core.session import Session
 from fabric.fleet import Policy, ShardSettings
 
 
@@ -36,7 +36,7 @@ def command(
     given = {name: context.params[name] for name in ShardSettings.__struct_fields__}
     changes = {name: value for name, value in given.items() if value is not None}
 
-    async def configure(caller: Caller) -> list[dict[str, object]]:
+    async def configure(caller: Session) -> list[dict[str, object]]:
         numbers = await caller.shards() if shard is None else [shard]
         return [{"shard": n, **msgspec.structs.asdict(await caller.configure(n, **changes))} for n in numbers]
 

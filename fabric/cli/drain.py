@@ -8,7 +8,7 @@ import typer
 from fabric.cli._ask import ask
 from fabric.cli._options import RedisUrl
 from fabric.cli._print import Line, note, print_lines
-from fabric.client.caller import Caller
+from fabric.core.session import Session
 from fabric.errors import InvalidRequest
 from fabric.fleet import WorkerStatus
 
@@ -25,7 +25,7 @@ def command(
     ask(redis, lambda caller: _drain(caller, worker, undo, wait))
 
 
-async def _drain(caller: Caller, name: str, undo: bool, wait: bool) -> None:
+async def _drain(caller: Session, name: str, undo: bool, wait: bool) -> None:
     def named(workers: tuple[WorkerStatus, ...]) -> list[WorkerStatus]:
         return [worker for worker in workers if name in (worker.name, worker.id)]
 

@@ -8,9 +8,9 @@ from typing import Annotated, Any
 import typer
 
 from fabric.cli._options import RedisUrl
-from fabric.client.blocking import Client
-from fabric.client.caller import MAX_BODY
+from fabric.core.session import MAX_BODY
 from fabric.errors import InvalidRequest
+from fabric.sdk.blocking import Client
 from fabric.text import printable
 
 

@@ -8,7 +8,7 @@ from fabric.bus.api_keys import ApiKey, ApiKeys
 from fabric.cli._ask import ask
 from fabric.cli._options import AsJson, RedisUrl
 from fabric.cli._print import note, print_json
-from fabric.client.caller import Caller
+from fabric.core.session import Session
 from fabric.errors import InvalidRequest
 from fabric.fleet import find_model
 
@@ -58,7 +58,7 @@ def create(
         max_keep=max_keep,
     )
 
-    async def make(caller: Caller) -> str:
+    async def make(caller: Session) -> str:
         served = await caller.models() if key.models else []
         secret = await ApiKeys(caller.bus).create(key)
         for wanted in key.models:

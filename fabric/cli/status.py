@@ -5,7 +5,7 @@ from fabric.cli._fleet import NO_WORKERS, queues, warnings
 from fabric.cli._options import AsJson, RedisUrl
 from fabric.cli._print import Line, duration, paragraphs, print_json, print_lines, table
 from fabric.fleet import Fleet, WorkerStatus
-from fabric.routes import CHAT, COMPLETIONS
+from fabric.protocol.routes import CHAT, COMPLETIONS
 
 
 def command(as_json: AsJson = False, redis: RedisUrl = None) -> None:

@@ -19,7 +19,7 @@ from fabric.cli._fleet import NO_WORKERS, queues, warnings
 from fabric.cli._options import RedisUrl
 from fabric.cli._print import Line, paragraphs, print_lines, table
 from fabric.cli._rates import HISTORY, Rates, sparkline
-from fabric.client.caller import Caller
+from fabric.core.session import Session
 from fabric.errors import BusUnavailable, InvalidRequest
 from fabric.fleet import Fleet
 from fabric.text import printable
@@ -50,7 +50,7 @@ def command(
         ask(redis, lambda caller: _watch(caller, interval, frames or (None if sys.stdout.isatty() else 1)))
 
 
-async def _watch(caller: Caller, interval: float, frames: int | None) -> None:
+async def _watch(caller: Session, interval: float, frames: int | None) -> None:
     view = View(await caller.fleet())  # a wrong address is an error; only a later loss is waited out
     with contextlib.nullcontext(_print_frame) if frames else _screen() as draw:
         if not frames:

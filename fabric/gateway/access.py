@@ -9,8 +9,8 @@ from collections.abc import Mapping
 import msgspec
 
 from fabric.bus.api_keys import ApiKey, ApiKeys, digest, options_from_text
-from fabric.client.spec import lifetimes
-from fabric.gateway.problems import Forbidden, RateLimited, Unauthorized
+from fabric.core.spec import lifetimes
+from fabric.gateway.errors import Forbidden, RateLimited, Unauthorized
 from fabric.jobs import JobOptions
 
 _FRESH = 2.0  # seconds for which an answer from Redis is believed

@@ -8,20 +8,21 @@ from urllib.parse import unquote
 
 from prometheus_client import CONTENT_TYPE_LATEST
 
-from fabric import routes, tracing
-from fabric.client.caller import Caller
+from fabric import tracing
+from fabric.core.session import Session
 from fabric.errors import BusUnavailable, FabricError
-from fabric.gateway import problems
+from fabric.gateway import errors
 from fabric.gateway.access import Access
 from fabric.gateway.calls import Calls
 from fabric.gateway.cors import Cors
+from fabric.gateway.errors import NoSuchRoute, ShuttingDown, WrongMethod
 from fabric.gateway.exchange import Exchange
 from fabric.gateway.jobs import Jobs
 from fabric.gateway.models import Models
 from fabric.gateway.monitor import Monitor
-from fabric.gateway.problems import NoSuchRoute, ShuttingDown, WrongMethod
 from fabric.gateway.settings import GatewaySettings
 from fabric.gateway.source import Opener
+from fabric.protocol import routes
 
 _JOB = re.compile(r"/v1/jobs/(?P<id>[^/]+)(?P<stream>/stream)?")
 _READY_WITHIN = 2  # seconds
@@ -33,7 +34,7 @@ class Api:
     draining = False
 
     def __init__(
-        self, settings: GatewaySettings, caller: Caller, access: Access, pipelines: Mapping[str, Opener]
+        self, settings: GatewaySettings, caller: Session, access: Access, pipelines: Mapping[str, Opener]
     ) -> None:
         self._caller = caller
         self._access = access
@@ -57,10 +58,10 @@ class Api:
         except FabricError as error:
             if isinstance(error, BusUnavailable):
                 self._monitor.outage(error)
-            problems.report(exchange, error)
+            errors.report(exchange, error)
         except Exception:
             log.exception("request failed")
-            problems.report(exchange, FabricError("The gateway failed. Its log says why"))
+            errors.report(exchange, FabricError("The gateway failed. Its log says why"))
         if exchange.status >= 400:
             self._monitor.refused(exchange.status)
 

@@ -6,9 +6,9 @@ from collections.abc import Mapping
 import msgspec
 
 from fabric.bus.api_keys import digest
-from fabric.client.caller import Caller
+from fabric.core.session import Session
 from fabric.errors import InvalidRequest
-from fabric.gateway import intake
+from fabric.gateway import parsing
 from fabric.gateway.access import Access, Grant
 from fabric.gateway.exchange import Exchange
 from fabric.gateway.jobs import follow
@@ -24,7 +24,7 @@ _LEAST_KEEP = 1.0  # seconds, or a quick detached job would be gone before its o
 class Calls:
     def __init__(
         self,
-        caller: Caller,
+        caller: Session,
         access: Access,
         models: Models,
         pipelines: Mapping[str, Opener],
@@ -39,13 +39,13 @@ class Calls:
         self._max_body = max_body
 
     async def post(self, exchange: Exchange, grant: Grant) -> None:
-        wishes = intake.read_headers(exchange.headers)
+        wishes = parsing.read_headers(exchange.headers)
         detached = wishes.detach or wishes.respond_async
         options = grant.options(wishes.options, detached)
         body = await exchange.body(self._max_body)
         began = time.monotonic()
         content_type = exchange.headers.get("Content-Type", "")
-        request = intake.read_request(exchange.path, content_type, body, wishes.forwarded)
+        request = parsing.read_request(exchange.path, content_type, body, wishes.forwarded)
         model = await self._models.resolve(grant, request)
         if model != request.model:
             request = msgspec.structs.replace(request, model=model)

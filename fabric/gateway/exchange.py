@@ -17,10 +17,10 @@ import msgspec
 from aiohttp import HttpVersion11, web
 from aiohttp.http import HttpProcessingError
 
-from fabric.engines import sse
 from fabric.errors import InvalidRequest
-from fabric.gateway.problems import TooLarge, TooSlow
+from fabric.gateway.errors import TooLarge, TooSlow
 from fabric.gateway.sockets import url_of
+from fabric.protocol import sse
 
 _HIGH_WATER = 2**16  # the transports' own, above which they make drain() wait
 _UPLOAD_STALL = 60

@@ -2,8 +2,8 @@
 
 import msgspec
 
-from fabric.client.caller import Caller
-from fabric.client.feed import Feed
+from fabric.core.feed import Feed
+from fabric.core.session import Session
 from fabric.errors import InvalidRequest, JobNotFound
 from fabric.gateway import results
 from fabric.gateway.access import Access, Grant, opens
@@ -13,7 +13,7 @@ from fabric.jobs import JobStatus
 
 
 class Jobs:
-    def __init__(self, caller: Caller, access: Access) -> None:
+    def __init__(self, caller: Session, access: Access) -> None:
         self._caller = caller
         self._access = access
 
@@ -56,7 +56,7 @@ class Jobs:
             return None
 
 
-async def follow(caller: Caller, exchange: Exchange, job_id: str, after: str | None) -> Feed | None:
+async def follow(caller: Session, exchange: Exchange, job_id: str, after: str | None) -> Feed | None:
     """The job's output after an event's id. If that event was the last, answers 204 and gives None."""
     if after == END:
         exchange.send(204)

@@ -2,19 +2,19 @@
 
 from collections.abc import Collection
 
-from fabric.client.caller import Caller
+from fabric.core.session import Session
 from fabric.errors import InvalidRequest, UnknownModel
 from fabric.fleet import find_model
 from fabric.gateway.access import Grant
-from fabric.gateway.intake import names_model_plainly
-from fabric.gateway.problems import Forbidden
+from fabric.gateway.errors import Forbidden
+from fabric.gateway.parsing import names_model_plainly
 from fabric.jobs import Request
 
 
 class Models:
     """Nothing said here names a model that the key may not use."""
 
-    def __init__(self, caller: Caller, pipelines: Collection[str]) -> None:
+    def __init__(self, caller: Session, pipelines: Collection[str]) -> None:
         self._caller = caller
         self._pipelines = pipelines
 

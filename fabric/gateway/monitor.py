@@ -13,7 +13,7 @@ from prometheus_client.core import GaugeMetricFamily, Metric
 from prometheus_client.multiprocess import MultiProcessCollector
 from prometheus_client.registry import Collector
 
-from fabric.client.caller import Caller
+from fabric.core.session import Session
 from fabric.errors import BusUnavailable
 from fabric.fleet import Fleet, WorkerState
 from fabric.gateway.source import Source
@@ -31,7 +31,7 @@ log = logging.getLogger("fabric.gateway")
 
 
 class Monitor:
-    def __init__(self, caller: Caller) -> None:
+    def __init__(self, caller: Session) -> None:
         self._caller = caller
         self._next_complaint = 0.0
         self._registry = CollectorRegistry()

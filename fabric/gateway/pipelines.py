@@ -15,20 +15,19 @@ from typing import Any
 
 import msgspec
 
-from fabric import routes
-from fabric.client import bodies
-from fabric.client.asynchronous import AsyncClient
-from fabric.client.caller import Caller
-from fabric.client.feed import Feed, Piece
-from fabric.client.results import decode
-from fabric.client.spec import HOUR
-from fabric.engines import sse
+from fabric.core.feed import Feed, Piece
+from fabric.core.session import Session
+from fabric.core.spec import HOUR
 from fabric.errors import BusUnavailable, FabricError, InvalidRequest
 from fabric.gateway.source import Opener, Source
 from fabric.jobs import Head, JobOptions, Request
 from fabric.pipeline import Outputs, Pipeline, StepFailed
 from fabric.pipeline.links import BLACK_LIST
 from fabric.pipeline.results import Data
+from fabric.protocol import routes, sse
+from fabric.sdk import bodies
+from fabric.sdk.asynchronous import AsyncClient
+from fabric.sdk.results import decode
 
 log = logging.getLogger("fabric.gateway")
 _closing: set[asyncio.Task[None]] = set()
@@ -59,7 +58,7 @@ def load(specs: Sequence[str]) -> dict[str, Opener]:
 
 async def _open(
     pipeline: Pipeline,
-    caller: Caller,
+    caller: Session,
     request: Request,
     options: JobOptions,
     *,
@@ -103,10 +102,10 @@ def _question(messages: list[Data]) -> str:
     return "\n".join(text for text in texts if isinstance(text, str))
 
 
-class _WithinQuota(Caller):
+class _WithinQuota(Session):
     """The one method of the gateway's caller that steps use, with their jobs counted against the key."""
 
-    def __init__(self, caller: Caller, quota: tuple[str, int] | None) -> None:
+    def __init__(self, caller: Session, quota: tuple[str, int] | None) -> None:
         self._send = partial(caller.call, quota=quota)
 
     async def call(self, request: Request, options: JobOptions, **_: Any) -> Feed:

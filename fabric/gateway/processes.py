@@ -12,7 +12,7 @@ from collections.abc import Callable
 from multiprocessing.process import BaseProcess
 
 from fabric import service, tracing
-from fabric.client.caller import Caller
+from fabric.core.session import Session
 from fabric.gateway import sockets
 from fabric.gateway.monitor import SHARED_METRICS
 from fabric.gateway.server import Gateway, load_pipelines
@@ -42,7 +42,7 @@ class Supervisor:
     async def run(self) -> None:
         # Whatever would stop a child from starting is found here first, and said once.
         load_pipelines(self._settings)
-        async with Caller(self._redis) as caller:
+        async with Session(self._redis) as caller:
             with await sockets.claim(self._settings, caller) as alone:
                 host, port = alone.getsockname()[:2]
         self._listeners = [sockets.bind(host, port, shared=True) for _ in range(self._count)]

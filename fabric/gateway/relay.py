@@ -3,13 +3,13 @@
 import asyncio
 import time
 
-from fabric.client.feed import Piece
-from fabric.engines import sse
+from fabric.core.feed import Piece
 from fabric.errors import FabricError
-from fabric.gateway import problems
+from fabric.gateway import errors
 from fabric.gateway.exchange import Exchange
 from fabric.gateway.source import Source
 from fabric.jobs import Head
+from fabric.protocol import sse
 
 END = "end"
 """The id of an event after which a job has no more to say."""
@@ -79,7 +79,7 @@ class Relay:
             self._send(self._source.head or _EMPTY, b"")
 
     def _fail(self, error: FabricError) -> None:
-        problems.report(self._exchange, error)
+        errors.report(self._exchange, error)
 
 
 class ResumableRelay(Relay):
@@ -124,7 +124,7 @@ class ResumableRelay(Relay):
 
     def _fail(self, error: FabricError) -> None:
         # An error that is not the job's own, such as Redis being away, leaves the last id to resume from.
-        problems.report(self._exchange, error, END if self._source.outcome else None)
+        errors.report(self._exchange, error, END if self._source.outcome else None)
 
 
 def _with_ids(piece: Piece) -> bytes:

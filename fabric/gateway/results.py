@@ -6,10 +6,9 @@ from typing import Any
 
 import msgspec
 
-from fabric import routes
-from fabric.client.feed import Feed
-from fabric.engines import sse
-from fabric.engines.answer import Answer, loads
+from fabric.core.feed import Feed
+from fabric.protocol import routes, sse
+from fabric.protocol.answer import Answer, loads
 
 
 async def collect(feed: Feed) -> dict[str, object]:

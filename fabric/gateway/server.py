@@ -13,13 +13,13 @@ from aiohttp import web
 from aiohttp.http import HttpProcessingError
 
 from fabric.bus.api_keys import ApiKeys
-from fabric.client.caller import Caller
+from fabric.core.session import Session
 from fabric.errors import BusUnavailable, InvalidRequest
-from fabric.gateway import problems, sockets
+from fabric.gateway import errors, sockets
 from fabric.gateway.access import Access
 from fabric.gateway.api import Api
+from fabric.gateway.errors import ShuttingDown
 from fabric.gateway.exchange import Exchange
-from fabric.gateway.problems import ShuttingDown
 from fabric.gateway.settings import GatewaySettings
 from fabric.gateway.source import Opener
 
@@ -35,7 +35,7 @@ class Gateway:
     def __init__(self, settings: GatewaySettings, redis: str | None = None) -> None:
         self.listening = asyncio.Event()
         self._settings = settings
-        self._caller = Caller(redis, name="gateway", max_body=settings.max_body)
+        self._caller = Session(redis, name="gateway", max_body=settings.max_body)
         self._pipelines = load_pipelines(settings)
         self._open: set[Exchange] = set()
         self._stopping = asyncio.Event()
@@ -74,7 +74,7 @@ class Gateway:
             await self._within_grace(lambda: not self._open)
             for exchange in self._open:
                 exchange.reusable = False
-                problems.report(exchange, ShuttingDown("This gateway shut down before the answer's end"))
+                errors.report(exchange, ShuttingDown("This gateway shut down before the answer's end"))
             for connection in http.connections:
                 connection.force_close()  # which still sends what is buffered
             await self._within_grace(lambda: not http.connections)
@@ -156,7 +156,7 @@ class _Connection(web.RequestHandler):
     ) -> web.StreamResponse:
         """aiohttp would log a header that it cannot parse, and that header may hold a key."""
         if status == 400:
-            error = problems.describe(InvalidRequest("The request is not well-formed HTTP"))
+            error = errors.describe(InvalidRequest("The request is not well-formed HTTP"))
             response = web.json_response(body=msgspec.json.encode({"error": error}), status=400)
             response.force_close()
             return response

@@ -4,7 +4,7 @@ import ipaddress
 import socket
 
 from fabric.bus.api_keys import ApiKeys
-from fabric.client.caller import Caller
+from fabric.core.session import Session
 from fabric.errors import InvalidRequest
 from fabric.gateway.settings import GatewaySettings
 
@@ -36,7 +36,7 @@ def needs_keys(listener: socket.socket, settings: GatewaySettings) -> bool:
     return not (settings.no_auth or ipaddress.ip_address(listener.getsockname()[0]).is_loopback)
 
 
-async def claim(settings: GatewaySettings, caller: Caller) -> socket.socket:
+async def claim(settings: GatewaySettings, caller: Session) -> socket.socket:
     """Binds the gateway's address, unless that would open a fabric with no keys to the network."""
     listener = bind(settings.host, settings.port)
     try:

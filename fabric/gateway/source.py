@@ -3,9 +3,9 @@
 from collections.abc import Callable
 from typing import Protocol
 
-from fabric.client.caller import Caller
-from fabric.client.feed import Piece
-from fabric.jobs import Head, JobOptions, Outcome, Request
+from fabric.core.feed import Piece
+from fabric.core.session import Session
+from fabric.jobs import Head, JobOptions, JobResult, Request
 
 
 class Source(Protocol):
@@ -19,7 +19,7 @@ class Source(Protocol):
         """Set before the first piece."""
 
     @property
-    def outcome(self) -> Outcome | None: ...
+    def outcome(self) -> JobResult | None: ...
 
     async def read(self, tap: Callable[[bytes], bool] | None = None) -> Piece | None:
         """Whole events of a stream, or else the whole body; None at the end. `tap` may be ignored."""
@@ -32,5 +32,5 @@ class Opener(Protocol):
     """Answers requests for a model that the gateway serves itself."""
 
     async def __call__(
-        self, caller: Caller, request: Request, options: JobOptions, *, quota: tuple[str, int] | None
+        self, caller: Session, request: Request, options: JobOptions, *, quota: tuple[str, int] | None
     ) -> Source: ...

@@ -4,10 +4,10 @@ import contextlib
 import os
 import sys
 
-from fabric.client.blocking import Client
 from fabric.local import models, ollama, valkey
 from fabric.local.console import say
 from fabric.local.server import HOST, Server, fabric_command, free_port
+from fabric.sdk.blocking import Client
 from fabric.text import printable
 
 WORKERS = ("worker-a", "worker-b")

@@ -8,8 +8,8 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Self
 
-from fabric.engines.process import ProcessGroup, describe_exit
 from fabric.errors import FabricError
+from fabric.processes import ProcessGroup, describe_exit
 
 HOST = "127.0.0.1"
 START_TIMEOUT = 120

@@ -9,13 +9,13 @@ from collections.abc import Sequence
 from typing import NoReturn
 from urllib.parse import urlsplit
 
-from fabric.client.blocking import Client
-from fabric.engines.engine import Engine
-from fabric.engines.process import describe_exit
 from fabric.errors import FabricError, InvalidRequest
 from fabric.local import models, ollama, valkey
 from fabric.local.console import say
 from fabric.local.server import HOST, Server, fabric_command, free_port, listening
+from fabric.processes import describe_exit
+from fabric.sdk.blocking import Client
+from fabric.worker.engine.engine import Engine
 
 GRACE = 70
 """Seconds for the gateway, and then each worker, to stop: a little over their own grace."""

@@ -5,11 +5,11 @@ from collections.abc import Mapping
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
-from fabric.client import bodies
-from fabric.client.asynchronous import AsyncClient
-from fabric.client.results import Usage
 from fabric.errors import InvalidRequest
 from fabric.jobs import JobOptions
+from fabric.sdk import bodies
+from fabric.sdk.asynchronous import AsyncClient
+from fabric.sdk.results import Usage
 
 if TYPE_CHECKING:
     from aiohttp import ClientSession

@@ -4,9 +4,6 @@ import math
 from collections.abc import Callable, Mapping
 from typing import Any, Self
 
-from fabric.client import default
-from fabric.client.asynchronous import AsyncClient
-from fabric.client.blocking import Client
 from fabric.errors import InvalidRequest
 from fabric.pipeline.context import Context
 from fabric.pipeline.graph import Edge, Graph, Hook, Node, PartHook
@@ -14,6 +11,9 @@ from fabric.pipeline.results import Data, Outputs
 from fabric.pipeline.run import Run
 from fabric.pipeline.steps import Function, Step
 from fabric.pipeline.streams import AsyncParts, Parts
+from fabric.sdk import default
+from fabric.sdk.asynchronous import AsyncClient
+from fabric.sdk.blocking import Client
 
 
 class Pipeline:

@@ -2,10 +2,10 @@
 
 from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable
 
-from fabric.client.results import Chunk, Result, decode
-from fabric.engines import answer, sse
 from fabric.errors import EngineError, StreamInterrupted
 from fabric.pipeline.results import Data
+from fabric.protocol import answer, sse
+from fabric.sdk.results import Chunk, Result, decode
 
 Emit = Callable[[Data], Awaitable[None]]
 

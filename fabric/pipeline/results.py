@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from fabric.client.results import Usage
+from fabric.sdk.results import Usage
 
 Data = dict[str, Any]
 """A step's input, its output, or a part of that."""

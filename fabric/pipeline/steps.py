@@ -10,11 +10,11 @@ from urllib.parse import urlsplit
 import anyio.to_thread
 
 from fabric import tracing
-from fabric.client import bodies
 from fabric.errors import EngineError, InvalidRequest
 from fabric.pipeline import replies
 from fabric.pipeline.context import Context
 from fabric.pipeline.results import Data
+from fabric.sdk import bodies
 
 _END = object()
 _ERROR_BYTES = 65_536

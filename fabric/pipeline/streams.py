@@ -5,9 +5,9 @@ import contextlib
 from collections.abc import AsyncGenerator, Callable, Coroutine, Generator
 from typing import Any, Self
 
-from fabric.client.blocking import Client
 from fabric.errors import JobCancelled
 from fabric.pipeline.results import Outputs, Part
+from fabric.sdk.blocking import Client
 
 READ_AHEAD = 32
 

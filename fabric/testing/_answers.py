@@ -9,7 +9,7 @@ from typing import Any, Literal, NamedTuple
 
 import msgspec
 
-from fabric import routes
+from fabric.protocol import routes
 from fabric.testing import _dialects, _text
 from fabric.testing._http import JSON, SSE
 from fabric.testing._types import Refused, Settings

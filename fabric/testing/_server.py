@@ -7,9 +7,9 @@ from typing import Any, TypeVar
 
 import msgspec
 
-from fabric import routes
 from fabric.errors import InvalidRequest
 from fabric.fleet import find_model
+from fabric.protocol import routes
 from fabric.testing import _dialects
 from fabric.testing._answers import PROBE, Answer, Canned, Completion, embeddings
 from fabric.testing._handshake import Handshakes

@@ -19,13 +19,13 @@ from opentelemetry.trace import Span, SpanKind, StatusCode
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 from opentelemetry.util.types import AttributeValue
 
-from fabric import routes
 from fabric.errors import FabricError, JobCancelled
 from fabric.jobs import JobOptions, Request
+from fabric.protocol import routes
 
 if TYPE_CHECKING:
-    from fabric.bus.messages import Assignment
-    from fabric.client.feed import Feed
+    from fabric.bus.schema import Assignment
+    from fabric.core.feed import Feed
     from fabric.gateway.exchange import Exchange
     from fabric.worker.attempt import Attempt
 

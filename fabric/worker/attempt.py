@@ -7,8 +7,8 @@ from typing import NamedTuple, Protocol
 
 import msgspec
 
-from fabric.bus.messages import News, Update
-from fabric.jobs import Ending, Head, Resume
+from fabric.bus.schema import FlushMetadata, Update
+from fabric.jobs import AttemptResult, Head, Resume
 
 _PIECE = 1 << 19  # the most that one flush takes of one attempt, unless a single event is larger
 _json, _msgpack = msgspec.json.Encoder().encode, msgspec.msgpack.Encoder().encode
@@ -40,7 +40,7 @@ class Attempt:
         self.starting = True
         self.streamed = False
         self.closing: Callable[[], bytes] = bytes
-        self.ending: Ending | None = None
+        self.ending: AttemptResult | None = None
         self.tokens = 0
         self.first_output: float | None = None
         self.settled: float | None = None
@@ -78,7 +78,7 @@ class Attempt:
         elif self.streamed:
             self._outbox.post_soon(self)
 
-    def end(self, ending: Ending) -> None:
+    def end(self, ending: AttemptResult) -> None:
         self.ending = ending
         self._outbox.post(self)
 
@@ -96,7 +96,7 @@ class Attempt:
         if not (ending or (data and (resume != self._told or resume == "finished" or not offset))):
             return self.job, self.token, offset, data, b"", b"", b""
 
-        news = News(resume=resume if data else None, prefill=self.prefill)
+        news = FlushMetadata(resume=resume if data else None, prefill=self.prefill)
         if resume == "finished" and not ending:
             news.closing = self.closing().decode()
         if ending:
@@ -127,7 +127,7 @@ class Attempt:
         if self.task:
             self.task.cancel()
         self._kept, self._output, self._cuts, self._kept_from = [], bytearray(), [], size
-        self.ending = Ending("failed", "Redis lost more of its output than the worker had kept")
+        self.ending = AttemptResult("failed", "Redis lost more of its output than the worker had kept")
 
     def trim(self, keep: int) -> None:
         """Lets go of acknowledged output beyond the last `keep` bytes."""

@@ -7,8 +7,8 @@ import time
 from collections.abc import Callable
 from typing import NoReturn
 
-from fabric.engines.engine import Engine
-from fabric.jobs import Ending
+from fabric.jobs import AttemptResult
+from fabric.worker.engine.engine import Engine
 from fabric.worker.settings import WorkerSettings
 
 log = logging.getLogger(__name__)
@@ -24,7 +24,7 @@ class Health:
         self._failures_in_a_row = 0
         self._contrary_checks = 0
 
-    def note(self, ending: Ending) -> None:
+    def note(self, ending: AttemptResult) -> None:
         if ending.kind == "done":
             self._successes += 1
             self._failures_in_a_row = 0

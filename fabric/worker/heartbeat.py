@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable
 from typing import NoReturn
 
-from fabric.bus import Bus, calling, working
+from fabric.bus import Bus, consumer, producer
 from fabric.errors import FabricError
 from fabric.fleet import Profile
 from fabric.worker.settings import WorkerSettings
@@ -19,12 +19,12 @@ _SWEEP_EVERY = 0.25
 _ADVERTISE_EVERY = 600.0  # so that its models stay known
 
 
-class Heartbeat:
+class Heartbeater:
     def __init__(
         self,
         bus: Bus,
         settings: WorkerSettings,
-        pulse: Callable[[], working.Pulse],
+        pulse: Callable[[], consumer.Heartbeat],
         profile: Callable[[], Profile],
         on_assigned: Callable[[dict[str, str]], None],
     ) -> None:
@@ -45,7 +45,7 @@ class Heartbeat:
             try:
                 if self._hurry.is_set() or time.monotonic() + pause / 2 > self._beaten + self._every:
                     await self._beat()
-                elif await calling.sweep(self._shard, self._pulse().worker):
+                elif await producer.sweep(self._shard, self._pulse().worker):
                     pause = 0.005
                 self._note(None)
             except FabricError as error:
@@ -66,7 +66,7 @@ class Heartbeat:
         self._hurry.clear()
         now, profile = time.monotonic(), self._profile()
         unsent = profile != self._sent or now - self._advertised > _ADVERTISE_EVERY
-        assigned = await working.heartbeat(self._shard, self._pulse(), profile if unsent else None)
+        assigned = await consumer.heartbeat(self._shard, self._pulse(), profile if unsent else None)
         if assigned is None:
             log.warning("Redis had given this worker up, or lost it; joining again")
             self._sent = None

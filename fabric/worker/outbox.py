@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Sized
 from typing import NoReturn
 
-from fabric.bus import working
+from fabric.bus import consumer
 from fabric.bus.batcher import MAX_BYTES
 from fabric.bus.shard import Shard
 from fabric.errors import FabricError
@@ -78,12 +78,12 @@ class Outbox:
                 del self._pending[attempt]
                 self._gathering.pop(attempt, None)
             try:
-                unapplied = await working.flush(self._shard, self._worker, updates)
+                unapplied = await consumer.flush(self._shard, self._worker, updates)
             except BaseException:
                 self._pending |= dict.fromkeys(attempts)
                 raise
             for index, attempt in enumerate(attempts):
-                if (has := unapplied.get(index)) == working.REFUSED:
+                if (has := unapplied.get(index)) == consumer.REFUSED:
                     self._pending.pop(attempt, None)
                     self._on_over(attempt)
                 elif has is not None:

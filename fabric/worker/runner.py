@@ -4,19 +4,19 @@ import asyncio
 import logging
 import time
 
-from fabric.bus import working
+from fabric.bus import consumer
 from fabric.bus.batcher import Batcher
-from fabric.bus.messages import Assignment, Brief
+from fabric.bus.schema import Assignment, InlineJob
 from fabric.bus.shard import Shard
-from fabric.engines.engine import Call
-from fabric.engines.pairing import Leg
 from fabric.errors import FabricError
-from fabric.jobs import Ending
+from fabric.jobs import AttemptResult
 from fabric.worker.attempt import Attempt
+from fabric.worker.engine.engine import Call
+from fabric.worker.engine.pairing import Leg
 from fabric.worker.health import Health
-from fabric.worker.offer import Offer
 from fabric.worker.outbox import Outbox
-from fabric.worker.tally import Tally
+from fabric.worker.registration import Registration
+from fabric.worker.stats import AttemptStats
 
 log = logging.getLogger(__name__)
 
@@ -27,7 +27,13 @@ _HANG_UP_NOTICED = 0.005  # or the engine might take the next call while it stil
 
 class Runner:
     def __init__(
-        self, shard: Shard, worker: str, offer: Offer, health: Health, tally: Tally, max_delay: float
+        self,
+        shard: Shard,
+        worker: str,
+        offer: Registration,
+        health: Health,
+        tally: AttemptStats,
+        max_delay: float,
     ) -> None:
         self.active: dict[str, Attempt] = {}
         """By token: those that Redis may still hold against this worker's slots."""
@@ -35,11 +41,11 @@ class Runner:
         self._shard, self._offer, self._health, self._tally = shard, offer, health, tally
         self._ended: dict[str, Attempt] = {}
         self._starts = Batcher[tuple[str, str], Assignment | None](
-            lambda asks: working.start(shard, worker, asks)
+            lambda asks: consumer.start(shard, worker, asks)
         )
 
     def receive(self, message: bytes) -> None:
-        for order in working.orders(message):
+        for order in consumer.orders(message):
             if order.verb == "run":
                 self._take(order.job, order.attempt, order.brief)
             elif attempt := self.active.get(order.attempt):
@@ -81,7 +87,7 @@ class Runner:
                 task.cancel()
             await asyncio.wait(tasks)
 
-    def _take(self, job: str, token: str, brief: Brief | None = None) -> None:
+    def _take(self, job: str, token: str, brief: InlineJob | None = None) -> None:
         if attempt := self.active.get(token):
             attempt.ordered = True
         elif attempt := self._ended.get(token):  # Redis may have lost its end
@@ -96,10 +102,10 @@ class Runner:
         if self.active.pop(attempt.token, None) and attempt.settled:
             self._ended[attempt.token] = attempt
 
-    async def _run(self, attempt: Attempt, brief: Brief | None) -> None:
+    async def _run(self, attempt: Attempt, brief: InlineJob | None) -> None:
         try:
             if brief:
-                return await self._perform(attempt, working.assignment(brief))
+                return await self._perform(attempt, consumer.assignment(brief))
             while attempt.ordered:
                 attempt.ordered = False
                 if assignment := await self._starts.put((attempt.job, attempt.token)):
@@ -117,19 +123,21 @@ class Runner:
         attempt.go_on_from(assignment.circumstances.base)
         try:
             if call is None:
-                ending = Ending("rejected", "Redis no longer has its request or its output. Submit it again.")
+                ending = AttemptResult(
+                    "rejected", "Redis no longer has its request or its output. Submit it again."
+                )
             else:
                 ending = await self._call(call, attempt, may_yield=spec.preemptible and spec.streamed)
                 self._health.note(ending)
         except Exception as error:
             log.exception("an attempt met a bug", extra={"fields": {"job": attempt.job}})
-            ending = Ending("failed", f"the worker met a bug ({type(error).__name__})")
+            ending = AttemptResult("failed", f"the worker met a bug ({type(error).__name__})")
         finally:
             if ending:
                 attempt.end(ending)
             self._tally.record(attempt, assignment, began)
 
-    async def _call(self, call: Call, attempt: Attempt, *, may_yield: bool) -> Ending:
+    async def _call(self, call: Call, attempt: Attempt, *, may_yield: bool) -> AttemptResult:
         slots = self._offer.slots  # Redis counts them too, but not a call that it has revoked
         await slots.acquire()
         try:
@@ -146,7 +154,7 @@ class Runner:
         spec, circumstances, body, handoff = assignment
         if body is None:
             body = await self._shard.body(attempt.job, spec.volume)
-        delivered = await working.delivered(self._shard, attempt.job, attempt.token, circumstances.base)
+        delivered = await consumer.delivered(self._shard, attempt.job, attempt.token, circumstances.base)
         if body is None or delivered is None:
             return None
         role, pair = self._offer.role, circumstances.pair

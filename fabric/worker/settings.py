@@ -11,10 +11,10 @@ import msgspec
 from msgspec import Meta, Struct
 
 from fabric.bus.keys import MAX_SHARDS
-from fabric.engines.address import Address
 from fabric.errors import InvalidRequest
 from fabric.fleet import Role
 from fabric.jobs import Name, Seconds
+from fabric.worker.engine.address import Address
 
 Count = Annotated[int, Meta(ge=1, le=1_000_000)]
 Pause = Annotated[float, Meta(ge=0, le=365 * 86_400)]

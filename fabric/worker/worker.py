@@ -9,19 +9,19 @@ import time
 from collections.abc import Coroutine
 from typing import Any, NoReturn
 
-from fabric.bus import Bus, steering, working
-from fabric.bus.link import BusRefused
-from fabric.engines.engine import Engine
-from fabric.engines.process import supervise
+from fabric.bus import Bus, admin, consumer
+from fabric.bus.pool import BusRefused
 from fabric.errors import BusUnavailable, FabricError
 from fabric.fleet import WorkerState
 from fabric.metrics import JobMetrics
+from fabric.processes import supervise
+from fabric.worker.engine.engine import Engine
 from fabric.worker.health import Health
-from fabric.worker.heartbeat import Heartbeat
-from fabric.worker.offer import Offer
+from fabric.worker.heartbeat import Heartbeater
+from fabric.worker.registration import Registration
 from fabric.worker.runner import Runner
 from fabric.worker.settings import WorkerSettings
-from fabric.worker.tally import Tally
+from fabric.worker.stats import AttemptStats
 
 log = logging.getLogger(__name__)
 
@@ -46,12 +46,12 @@ class Worker:
         self.name = settings.name or self._engine.name
         self._bus = Bus(redis, f"fabric-worker-{self.id}")
         self._shard = self._bus.shard(settings.shard)
-        self._heartbeat = Heartbeat(
+        self._heartbeat = Heartbeater(
             self._bus, settings, self._pulse, lambda: self.offer.profile(), self._assigned
         )
-        self.offer = Offer(self.name, self._engine, settings, self._heartbeat.hurry)
+        self.offer = Registration(self.name, self._engine, settings, self._heartbeat.hurry)
         self._health = Health(self._engine, settings, self._heartbeat.hurry)
-        self._tally = Tally(self.name, metrics)
+        self._tally = AttemptStats(self.name, metrics)
         self.runner = Runner(
             self._shard, self.id, self.offer, self._health, self._tally, settings.max_token_delay
         )
@@ -122,7 +122,7 @@ class Worker:
         said = False
         while True:
             try:
-                shard, _ = await steering.survey(self._shard)
+                shard, _ = await admin.survey(self._shard)
                 break
             except BusRefused:
                 raise
@@ -149,7 +149,7 @@ class Worker:
         with contextlib.suppress(FabricError, TimeoutError):  # then its heartbeat runs out instead
             async with asyncio.timeout(2):
                 await self.runner.outbox.flush()
-                await working.depart(self._shard, self.id)
+                await consumer.depart(self._shard, self.id)
 
     async def _supervise(self) -> None:
         """Runs the engine's command, if there is one, and replaces an engine that stays unhealthy."""
@@ -166,9 +166,9 @@ class Worker:
 
         await supervise(command, stuck=stuck)
 
-    def _pulse(self) -> working.Pulse:
+    def _pulse(self) -> consumer.Heartbeat:
         lifetime = math.ceil(self._settings.heartbeat_ttl * 1000)
-        return working.Pulse(self.id, lifetime, self.state, self.runner.tokens(), self._tally.pace)
+        return consumer.Heartbeat(self.id, lifetime, self.state, self.runner.tokens(), self._tally.pace)
 
     def _assigned(self, assigned: dict[str, str]) -> None:
         if not self.joined.is_set():

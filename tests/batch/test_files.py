@@ -6,7 +6,7 @@ import pytest
 
 from fabric.batch.output import Output
 from fabric.batch.source import Source
-from fabric.client.caller import MAX_BODY
+from fabric.core.session import MAX_BODY
 from fabric.errors import EngineError, InvalidRequest, JobTimeout
 
 CHAT = {"model": "m", "messages": [{"role": "user", "content": "漢字 é\u2028😀"}], "novel": [1]}

@@ -11,7 +11,7 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from fabric.client.caller import Caller
+from fabric.core.session import Session
 from tests.chaos.callers import persist
 from tests.chaos.fleet import HEARTBEAT_TTL, Member
 from tests.faults import redis_faults
@@ -130,7 +130,7 @@ def restart(site, _seconds):
 
 def drain(url, site, seconds):
     async def drain_and_undo():
-        async with Caller(url) as caller:
+        async with Session(url) as caller:
             await persist(lambda: caller.drain(site.name))
             await asyncio.sleep(seconds / 2)
             await persist(lambda: caller.drain(site.name, undo=True))

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 import aiohttp
 
 import fabric
-from fabric.client.caller import Caller
+from fabric.core.session import Session
 from tests.chaos import promises
 from tests.chaos.callers import HttpCaller, SdkCaller, Story, persist
 from tests.chaos.faults import Harm
@@ -52,7 +52,7 @@ class Run:
 
     async def run(self):
         http = aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0))
-        async with Caller(self._fleet.rig.url) as self._caller, http:
+        async with Session(self._fleet.rig.url) as self._caller, http:
             self._client = fabric.AsyncClient(self._caller)
             self._sdk = SdkCaller(self._client)
             self._http = HttpCaller(http, [gateway.process.url for gateway in self._fleet.gateways])

@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from fabric.client.survey import server_warnings
+from fabric.core.snapshot import server_warnings
 from fabric.fleet import ShardSettings, ShardStatus
 from tests.support.servers import AOF, RedisServer
 from tests.support.waiting import until

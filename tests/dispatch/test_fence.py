@@ -2,8 +2,8 @@
 
 import pytest
 
-from fabric.bus import calling, working
-from fabric.bus.messages import News
+from fabric.bus import consumer, producer
+from fabric.bus.schema import FlushMetadata
 from fabric.errors import StreamInterrupted
 from tests.support.stage import submission
 
@@ -23,8 +23,8 @@ async def test_repeats_overlaps_and_gaps(stage):
     attempt, _ = await worker.start(job)
     writes = [(0, b"abc"), (0, b"abc"), (2, b"cde"), (9, b"gap"), (1, b"b")]
     assert [await worker.flush(job, attempt, *write) for write in writes] == [None, None, None, 5, None]
-    ends = [await worker.flush(job, attempt, 5, b"\xff\x00", News(kind="done")) for _ in range(2)]
-    assert ends == [None, working.REFUSED]
+    ends = [await worker.flush(job, attempt, 5, b"\xff\x00", FlushMetadata(kind="done")) for _ in range(2)]
+    assert ends == [None, consumer.REFUSED]
     assert await output(stage, job) == b"abcde\xff\x00"
     [status] = (await stage.caller.fleet()).workers
     assert (status.requests, status.succeeded, status.running) == (1, 1, 0)
@@ -34,7 +34,7 @@ async def test_repeats_overlaps_and_gaps(stage):
 async def test_a_repeated_submit_or_start_counts_once(stage, max_attempts, before_start):
     """A job's only attempt is not spent on a worker that may never read its order."""
     worker, job = await stage.worker(capacity=2), submission(max_attempts=max_attempts)
-    assert [(await calling.submit(stage.shard, "", [job]))[0][0] for _ in range(2)] == ["accepted", "joined"]
+    assert [(await producer.submit(stage.shard, "", [job]))[0][0] for _ in range(2)] == ["accepted", "joined"]
     assert (await stage.caller.status(job.job)).attempts == before_start
     for _ in range(2):
         await worker.start(job.job)
@@ -47,8 +47,8 @@ async def test_an_attempt_that_was_replaced_cannot_write_end_or_start(stage):
     stale = (await old.jobs())[job]
     new = await stage.worker("new")
     await stage.caller.drain("old")
-    assert await old.flush(job, stale, 4, b"stale", News(kind="done")) == working.REFUSED
-    assert await working.start(stage.shard, old.id, [(job, stale)]) == [None]
+    assert await old.flush(job, stale, 4, b"stale", FlushMetadata(kind="done")) == consumer.REFUSED
+    assert await consumer.start(stage.shard, old.id, [(job, stale)]) == [None]
     await new.write(job, b"two", kind="done")
     assert await output(stage, job) == b"one two"
     assert await output(stage, job, f"{stale}.2") == b"e two"
@@ -59,8 +59,8 @@ async def test_an_attempt_that_was_replaced_cannot_write_end_or_start(stage):
 async def test_a_stream_with_every_finish_reason_is_done_when_its_worker_goes(stage):
     worker, job = await stage.worker(), await stage.submit()
     attempt, _ = await worker.start(job)
-    await worker.flush(job, attempt, 0, b"all of it", News(resume="finished", closing="."))
-    await working.depart(stage.shard, worker.id)
+    await worker.flush(job, attempt, 0, b"all of it", FlushMetadata(resume="finished", closing="."))
+    await consumer.depart(stage.shard, worker.id)
     assert await output(stage, job) == b"all of it."
     with pytest.raises(StreamInterrupted):  # a reader with a byte of the worker's that Redis lost
         await output(stage, job, f"{attempt}.10")
@@ -70,7 +70,7 @@ async def test_half_an_unstreamed_reply_is_never_seen(stage):
     first, job = await stage.worker(), await stage.submit(streamed=False)
     with await stage.caller.follow(job) as feed:
         await first.write(job, b"half of one", resume="restart")
-        await working.depart(stage.shard, first.id)
+        await consumer.depart(stage.shard, first.id)
         await (await stage.worker()).write(job, b"another", resume="restart", kind="done")
         assert [piece.data async for piece in pieces(feed)] == [b"another"]
 
@@ -93,7 +93,7 @@ async def test_a_queue_timeout_holds_only_until_a_job_has_first_run(stage, hande
 async def test_a_worker_that_cannot_resume_an_answer_says_why_once(stage):
     worker, job = await stage.worker(), await stage.submit()
     await worker.write(job)
-    news = News(kind="interrupted", reason="The answer broke off for good")
+    news = FlushMetadata(kind="interrupted", reason="The answer broke off for good")
     await worker.flush(job, (await worker.jobs())[job], 4, b"", news)
     with pytest.raises(StreamInterrupted, match=r"^The answer broke off for good\. Send the request again"):
         await output(stage, job)

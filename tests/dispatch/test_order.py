@@ -6,7 +6,7 @@ import random
 
 import pytest
 
-from fabric.bus import calling, steering
+from fabric.bus import admin, producer
 from fabric.errors import InvalidRequest
 from fabric.jobs import JobOptions
 from tests.support.stage import submission
@@ -86,7 +86,7 @@ async def test_a_retry_goes_first_in_its_lane(stage):
 
 async def test_a_large_backlog_fills_a_large_worker_in_bounded_steps(stage):
     for _ in range(5):
-        await calling.submit(stage.shard, "", [submission() for _ in range(100)])
+        await producer.submit(stage.shard, "", [submission() for _ in range(100)])
     worker = await stage.worker(capacity=450)
     counts = [len(await worker.jobs()) for _ in range(3)]
     assert counts == [400, 450, 450]
@@ -95,7 +95,7 @@ async def test_a_large_backlog_fills_a_large_worker_in_bounded_steps(stage):
 async def test_limits_are_the_shards_own(stage):
     await stage.caller.configure(max_queued=2, max_lanes=2)
     jobs = [submission(), submission(), submission(), submission(tenant="b"), submission(tenant="c")]
-    words = [word for word, _ in await calling.submit(stage.shard, "", jobs)]
+    words = [word for word, _ in await producer.submit(stage.shard, "", jobs)]
     assert words == ["accepted", "accepted", "lane_full", "accepted", "too_many_lanes"]
     [model] = (await stage.caller.fleet()).models
     assert (model.queued, model.running) == (3, 0)
@@ -122,7 +122,7 @@ async def test_a_model_is_known_for_as_long_as_the_shard_is_told(stage):
     assert await stage.caller.models() == ["m"]
     assert await call("TTL", models) > 2 * 86_400
     await stage.caller.configure(model_memory=86_400)
-    assert await steering.catalog(stage.shard) == ({}, [])
+    assert await admin.catalog(stage.shard) == ({}, [])
 
 
 async def test_a_newcomer_does_not_take_the_slot_that_its_own_sweep_frees(stage):
@@ -139,9 +139,9 @@ async def test_a_newcomer_does_not_take_the_slot_that_its_own_sweep_frees(stage)
 
 async def test_a_backlog_over_many_models_is_bounded_too_and_the_sweep_asks_to_go_on(stage):
     models = tuple(f"m{i}" for i in range(500))
-    await calling.submit(stage.shard, "", [submission(model=model) for model in models])
+    await producer.submit(stage.shard, "", [submission(model=model) for model in models])
     worker = await stage.worker(models=models, capacity=40)
     assert 0 < await stage.shard.link.call("HLEN", f"{stage.shard.prefix}running:{worker.id}") < 20
-    while await calling.sweep(stage.shard, worker.id):
+    while await producer.sweep(stage.shard, worker.id):
         pass
     assert await stage.shard.link.call("HLEN", f"{stage.shard.prefix}running:{worker.id}") == 40

@@ -2,7 +2,7 @@
 
 import collections
 
-from fabric.bus import working
+from fabric.bus import consumer
 from tests.support import eventually
 
 LONG = "a long prompt " * 300
@@ -176,5 +176,5 @@ async def test_a_crowd_of_such_jobs_holds_up_no_other_retry(stage):
         for job in jobs:
             await doomed.write(job, kind="crashed")
     leaving, innocent = await stage.worker(capacity=2), await stage.submit()
-    await working.depart(stage.shard, leaving.id)
+    await consumer.depart(stage.shard, leaving.id)
     assert (await (await stage.worker(capacity=3)).jobs()).keys() == {jobs[0], innocent}

@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import fabric
-from fabric.bus import working
+from fabric.bus import consumer
 from fabric.testing import read
 from tests.support import until
 
@@ -20,7 +20,7 @@ async def test_the_job_with_least_to_lose_yields_and_later_goes_first(stage):
 
     urgent = await stage.submit()
     assert [await stage.where(job) for job in (old, middle, young, urgent)] == ["a", "a", "queued", "b"]
-    assert await b.flush(young, attempt, 4, b"late") == working.REFUSED
+    assert await b.flush(young, attempt, 4, b"late") == consumer.REFUSED
     await a.end(old)
     assert [await stage.where(job) for job in (young, waiting)] == ["a", "queued"]
     _, assignment = await a.start(young)
@@ -96,7 +96,7 @@ async def test_a_free_slot_that_a_job_cannot_use_does_not_keep_it_from_preemptin
     await stage.submit(**BATCH)
     await stage.worker("unable", continues="no")
     await first.write(job)
-    await working.depart(stage.shard, first.id)
+    await consumer.depart(stage.shard, first.id)
     assert await stage.where(job) == "able"
 
 

@@ -1,7 +1,7 @@
 import pytest
 
 import fabric
-from fabric.engines.engine import Engine
+from fabric.worker.engine.engine import Engine
 from tests.engines.wire import Wire
 
 

@@ -7,10 +7,10 @@ import ssl
 import pytest
 import trustme
 
-from fabric import routes
-from fabric.engines.engine import Engine
 from fabric.errors import InvalidRequest
 from fabric.jobs import Request
+from fabric.protocol import routes
+from fabric.worker.engine.engine import Engine
 from tests.engines.wire import (
     CLOSE,
     DONE,

@@ -5,7 +5,7 @@ from random import Random
 
 import pytest
 
-from fabric import routes
+from fabric.protocol import routes
 from tests import captures
 from tests.engines.wire import CLOSE, HANG, answer_in, attempt, cut, payloads, reply
 

@@ -2,10 +2,10 @@
 
 import pytest
 
-from fabric.engines import discovery
-from fabric.engines.discovery import Description
 from fabric.errors import EngineError
 from fabric.testing import SimulatedEngine
+from fabric.worker.engine import discovery
+from fabric.worker.engine.discovery import Description
 from tests import captures
 from tests.engines.wire import CLOSE, HANG, document, reply
 

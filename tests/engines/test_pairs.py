@@ -5,10 +5,10 @@ import contextlib
 import pytest
 
 import fabric
-from fabric import routes
-from fabric.engines.call import Leg
 from fabric.errors import InvalidRequest
+from fabric.protocol import routes
 from fabric.testing import read
+from fabric.worker.engine.call import Leg
 from tests.engines.wire import attempt, chat, document
 from tests.support import free_port, until
 from tests.support.rig import Rig

@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 
-from fabric import routes
+from fabric.protocol import routes
 from tests import captures
 from tests.engines.wire import CLOSE, answer_in, attempt, document, reply, says
 
@@ -83,7 +83,7 @@ async def test_jobs_that_need_the_same_probe_share_it(wire, connect):
 
 
 async def test_an_old_yes_is_checked_again_since_the_model_may_have_been_replaced(wire, connect, monkeypatch):
-    monkeypatch.setattr("fabric.engines.probe._FRESH_FOR", 0)
+    monkeypatch.setattr("fabric.worker.resume.probe._FRESH_FOR", 0)
     engine = await connect("ollama")
     wire.replies += [CONTINUES, reply(says("The"))]
     await engine.probe("m")

@@ -6,9 +6,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from fabric import routes
-from fabric.engines.faults import Stop
-from fabric.engines.seam import Repeat
+from fabric.protocol import routes
+from fabric.worker.engine.faults import Stop
+from fabric.worker.resume.stitch import Repeat
 from tests.engines.wire import (
     CLOSE,
     DONE,

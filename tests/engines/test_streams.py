@@ -8,10 +8,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from fabric import routes
-from fabric.engines import sse
-from fabric.engines.answer import Answer
 from fabric.jobs import Request
+from fabric.protocol import routes, sse
+from fabric.protocol.answer import Answer
 from tests.engines.wire import (
     CLOSE,
     DONE,

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import fabric
-from fabric import routes
+from fabric.protocol import routes
 from fabric.testing import read
 from tests import captures
 from tests.engines.wire import DONE, answer_in, chat, payloads

@@ -2,7 +2,7 @@
 
 import pytest
 
-from fabric import routes
+from fabric.protocol import routes
 from tests import captures
 from tests.engines.wire import CLOSE, DONE, attempt, event, reply
 

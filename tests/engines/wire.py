@@ -7,11 +7,11 @@ import json
 from collections import deque
 from dataclasses import dataclass, field
 
-from fabric import routes
-from fabric.engines.answer import Answer
-from fabric.engines.call import Call
-from fabric.jobs import Ending, Head, Request
+from fabric.jobs import AttemptResult, Head, Request
+from fabric.protocol import routes
+from fabric.protocol.answer import Answer
 from fabric.testing import Received
+from fabric.worker.engine.call import Call
 
 SSE, JSON = "text/event-stream", "application/json"
 DONE = b"data: [DONE]\n\n"
@@ -162,7 +162,7 @@ class Output:
     resume: str = "restart"
     tokens: int = 0
     closing: object = field(default=bytes, compare=False)
-    ending: Ending | None = None
+    ending: AttemptResult | None = None
     writes: list = field(default_factory=list, compare=False)
 
     def begin(self, head):

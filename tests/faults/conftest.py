@@ -1,7 +1,7 @@
 import pytest
 
 import fabric
-from fabric.client.caller import Caller
+from fabric.core.session import Session
 
 
 @pytest.fixture
@@ -12,7 +12,7 @@ def redis(rig):
 
 @pytest.fixture
 async def caller(redis):
-    async with Caller(redis.url) as caller:
+    async with Session(redis.url) as caller:
         # The rig blocks this loop while a process starts, which must not pass for a vanished caller.
         await caller.configure(caller_grace=3600)
         yield caller

@@ -6,7 +6,7 @@ import sys
 import pytest
 
 import fabric
-from fabric.bus.messages import Delivery
+from fabric.bus.schema import Delivery
 from fabric.testing import read
 from tests.support import eventually
 

@@ -116,7 +116,7 @@ async def test_a_model_stays_known_to_an_idle_client_until_its_worker_rejoins(
     worker = rig.worker(rig.engine())
     assert await caller.models() == ["m"]
     worker.kill()
-    monkeypatch.setattr("fabric.client.catalog._REMEMBERED", 0.1)
+    monkeypatch.setattr("fabric.core.routing._REMEMBERED", 0.1)
     await asyncio.sleep(0.2)
     flush_all(redis)
     assert await caller.models() == ["m"]

@@ -4,10 +4,10 @@ import asyncio
 
 import pytest
 
-from fabric.bus import calling, working
+from fabric.bus import consumer, producer
 from fabric.bus.batcher import MAX_ITEMS
 from fabric.bus.keys import new_job_id
-from fabric.bus.messages import News
+from fabric.bus.schema import FlushMetadata
 from fabric.bus.shard import encode
 from tests.support import eventually
 from tests.support.stage import Stage, submission
@@ -15,7 +15,7 @@ from tests.support.stage import Stage, submission
 pytestmark = [pytest.mark.standalone, pytest.mark.timeout(600)]
 
 STEPS = 200
-DONE = encode(News(kind="done"))
+DONE = encode(FlushMetadata(kind="done"))
 
 
 @pytest.fixture
@@ -28,14 +28,14 @@ async def submit_many(stage, count, **options):
     one = submission(**options)
     for first in range(0, count, MAX_ITEMS):
         jobs = [one._replace(job=new_job_id(0)) for _ in range(min(MAX_ITEMS, count - first))]
-        await calling.submit(stage.shard, "", jobs)
+        await producer.submit(stage.shard, "", jobs)
 
 
 async def sweep_in_steps(stage, left):
     """Sweeps until `left()` is 0, and returns the most that one call took off it."""
     most, before = 0, left()
     while before:
-        if not await calling.sweep(stage.shard):
+        if not await producer.sweep(stage.shard):
             await asyncio.sleep(0.02)
         most, before = max(most, before - left()), left()
     return most
@@ -77,16 +77,16 @@ async def test_100_000_jobs_and_1_000_restarts_leave_nothing_behind(rig, stage):
         await submit_many(stage, 100, keep=0, tenant=f"tenant-{number}" if number % 2 else "default")
         ends = [(job, attempt, 0, b"text", DONE, b"", b"") for job, attempt in (await worker.jobs()).items()]
         assert len(ends) == 100
-        assert not await working.flush(stage.shard, worker.id, ends)
+        assert not await consumer.flush(stage.shard, worker.id, ends)
         if number % 3:
-            await working.depart(stage.shard, worker.id)
+            await consumer.depart(stage.shard, worker.id)
         else:
             redis.delete(f"{prefix}alive:{worker.id}")
 
     async def at_rest():
         async def swept():
             redis.hdel(f"{prefix}shard", "grace", "beaten")
-            await calling.sweep(stage.shard)
+            await producer.sweep(stage.shard)
             return not redis.exists(f"{prefix}workers", f"{prefix}pools")
 
         await eventually(swept)
@@ -106,11 +106,11 @@ async def test_a_lane_that_never_empties_keeps_no_consumer_of_a_worker_that_is_g
     for _ in range(20):
         worker = await stage.worker()
         await worker.end(*await worker.jobs())
-        await working.depart(stage.shard, worker.id)
+        await consumer.depart(stage.shard, worker.id)
     [lane] = rig.redis.client.keys("*:lane:*")
 
     async def tidied():
-        await calling.sweep(stage.shard)
+        await producer.sweep(stage.shard)
         return [each["name"] for each in rig.redis.client.xinfo_consumers(lane, "workers")] == [b"ahead"]
 
     await eventually(tidied)

@@ -5,7 +5,7 @@ import random
 
 import pytest
 
-from fabric import routes
+from fabric.protocol import routes
 from tests import captures
 from tests.gateway.web import DETACH, ONCE, events, payloads
 

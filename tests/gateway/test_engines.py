@@ -2,8 +2,8 @@
 
 import pytest
 
-from fabric.engines import discovery
 from fabric.testing import read
+from fabric.worker.engine import discovery
 from tests.gateway.web import ONCE, Web, streamed, text
 from tests.support import free_port, until
 

@@ -6,9 +6,9 @@ import json
 import pytest
 
 from fabric.bus.api_keys import ApiKey, ApiKeys
-from fabric.client.caller import Caller
+from fabric.core.session import Session
 from fabric.gateway.access import Grant
-from fabric.routes import STANDARD
+from fabric.protocol.routes import STANDARD
 from fabric.testing import read
 from tests.gateway.web import ASYNC, DETACH, Web, chat, form, streamed, text
 from tests.support import until
@@ -186,7 +186,7 @@ def test_requests_per_minute_are_counted_across_gateways(site, web, second, ann)
 
 
 async def test_a_spent_rate_comes_back_when_it_says(site):
-    async with Caller(site.rig.url) as caller:
+    async with Session(site.rig.url) as caller:
         keys = ApiKeys(caller.bus)
         for _ in range(3):
             while not (wait := await keys.spend("brief", 2, window=0.2)):

@@ -9,9 +9,9 @@ import anyio
 import psutil
 import pytest
 
-from fabric.engines import process
-from fabric.engines.process import ProcessGroup, supervise
+from fabric import processes
 from fabric.errors import InvalidRequest
+from fabric.processes import ProcessGroup, supervise
 from tests.support import eventually, until
 from tests.support.family import Family
 
@@ -43,7 +43,7 @@ def test_stop_kills_descendants_that_ignore_sigterm(family):
 def test_a_group_ends_when_its_parent_is_killed(rig, family):
     polite = ["sh", "-c", "trap 'touch asked; exit' TERM; sleep 600 & wait"]
     code = (
-        "import signal; from fabric.engines.process import ProcessGroup;"
+        "import signal; from fabric.processes import ProcessGroup;"
         f"groups = ProcessGroup({STUBBORN}), ProcessGroup({polite}); signal.pause()"
     )
     parent = rig.process(sys.executable, "-c", code)
@@ -54,8 +54,8 @@ def test_a_group_ends_when_its_parent_is_killed(rig, family):
 
 
 async def test_a_dying_engine_is_restarted_ever_more_slowly(monkeypatch, caplog):
-    monkeypatch.setattr(process, "FIRST_BACKOFF", 0.01)
-    monkeypatch.setattr(process, "LONGEST_BACKOFF", 0.04)
+    monkeypatch.setattr(processes, "FIRST_BACKOFF", 0.01)
+    monkeypatch.setattr(processes, "LONGEST_BACKOFF", 0.04)
 
     def warnings():
         return [record.getMessage() for record in caplog.records if record.levelname == "WARNING"]

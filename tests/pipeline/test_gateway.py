@@ -8,7 +8,7 @@ from pathlib import Path
 import openai
 import pytest
 
-from fabric.client.caller import Caller
+from fabric.core.session import Session
 from fabric.testing import read
 from tests.support import until
 
@@ -98,7 +98,7 @@ def test_final_outputs_with_no_text_are_given_as_json(api, streamed):
 @pytest.mark.parametrize(("headers", "priority"), [({"X-Fabric-Priority": "-4"}, -4), ({}, 0)])
 def test_its_jobs_have_the_callers_tenant_and_priority(api, shared, engine, headers, priority):
     async def running():
-        async with Caller(shared.url) as caller:
+        async with Session(shared.url) as caller:
             return [(job.tenant, job.priority) for job in await caller.jobs(state="running")]
 
     engine.inject("hold", after=1)

@@ -5,8 +5,8 @@ import contextlib
 import pytest
 
 import fabric
-from fabric.engines import sse
-from fabric.engines.engine import Engine
+from fabric.protocol import sse
+from fabric.worker.engine.engine import Engine
 from tests.engines.wire import answer_in, attempt, chat
 from tests.support.engines import LlamaServer, Ollama
 

@@ -9,7 +9,7 @@ import pytest
 import redis.asyncio
 
 import fabric
-from fabric.client.caller import Caller
+from fabric.core.session import Session
 from fabric.testing import read
 from tests.support import until
 
@@ -201,7 +201,7 @@ def test_arguments_may_be_spelled_as_other_clients_have_them(pool, engine):
 
 
 async def test_a_client_on_a_shared_caller_has_its_own_defaults(pool, engine):
-    async with Caller(pool.url) as caller:
+    async with Session(pool.url) as caller:
         async with fabric.AsyncClient(caller, tenant="acme", priority=3) as client:
             job = await client.submit("hi", model="m", priority=4)
         status = await caller.status(job.id)

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import fabric
-from fabric.client.caller import Caller
+from fabric.core.session import Session
 from fabric.jobs import JobOptions, Request
 from fabric.testing import read
 from tests.support import until
@@ -113,7 +113,7 @@ def test_an_unstreamed_job_that_is_kept_reads_as_one_chunk(client):
 )
 async def test_a_job_of_any_route_has_a_result(pool, aclient, engine, streamed, content_type, content, raw):
     engine.reply(content, content_type=content_type)
-    async with Caller(pool.url) as caller:
+    async with Session(pool.url) as caller:
         job = aclient.job(await caller.submit(Request("/speak", b"{}", "m", streamed), JobOptions()))
     result = await job.result()
     assert (result.content, result.raw, result.text) == (content, raw, "")

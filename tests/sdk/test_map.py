@@ -6,9 +6,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import fabric
-from fabric.client import window
-from fabric.client.caller import Caller
-from fabric.client.mapping import BACKLOG_WINDOWS
+from fabric.core.session import Session
+from fabric.sdk import window
+from fabric.sdk.mapping import BACKLOG_WINDOWS
 from fabric.testing import read
 from tests.support import eventually, until
 from tests.support.waiting import PATIENCE
@@ -63,7 +63,7 @@ async def one_ends_and_three_stay(pool):
     pool.sim.inject("hold", times=None)
     yield "first"
     await eventually(lambda: pool.sim.stats().held)
-    async with Caller(pool.url) as caller:
+    async with Session(pool.url) as caller:
         (first,) = await caller.jobs(state="running")
         for _ in range(3):
             yield "stuck"
@@ -118,7 +118,7 @@ def test_a_source_that_breaks_loses_no_result(client):
 
 
 def test_an_outage_is_waited_for_once_and_not_by_each_prompt(client, monkeypatch):
-    tries, call = collections.Counter(), Caller.call
+    tries, call = collections.Counter(), Session.call
 
     async def away_for_some(self, request, options):
         tries[request.body] += 1
@@ -126,7 +126,7 @@ def test_an_outage_is_waited_for_once_and_not_by_each_prompt(client, monkeypatch
             raise fabric.BusUnavailable("away")
         return await call(self, request, options)
 
-    monkeypatch.setattr(Caller, "call", away_for_some)
+    monkeypatch.setattr(Session, "call", away_for_some)
     monkeypatch.setattr(window, "PATIENCE_SECONDS", 0.1)
     prompts = ["away 1", "away 2", "away 3", "back", "away 4"]
     results = client.map(prompts, model="m", window=1)

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import fabric
-from fabric.client.portal import READ_AHEAD
+from fabric.sdk.portal import READ_AHEAD
 from fabric.testing import read
 from tests.sdk.events import DONE, call, choice, event, say
 from tests.support import eventually, until

@@ -4,8 +4,8 @@ import asyncio
 import time
 from concurrent.futures import ThreadPoolExecutor
 
-from fabric.bus import calling
-from fabric.client.caller import Caller
+from fabric.bus import producer
+from fabric.core.session import Session
 from tests.support.waiting import PATIENCE
 
 LASTING = {"shard", "shards"}  # its settings, and the list of shards
@@ -21,7 +21,7 @@ def assert_no_leaks(url, patience=PATIENCE / 2):
 
 async def leaked_keys(url, patience):
     """Cancels what is unfinished and sweeps, with the sweep's waits cut short. Returns what survives."""
-    async with Caller(url) as caller:
+    async with Session(url) as caller:
         shards = [caller.bus.shard(shard.number) for shard in (await caller.fleet()).shards]
         deadline = time.monotonic() + patience
         while True:
@@ -44,7 +44,7 @@ async def hurry(shard):
     for pool in await call("ZRANGE", f"{prefix}idle", 0, -1):
         await call("ZADD", f"{prefix}idle", "XX", 0, pool)
     await call("HDEL", f"{prefix}shard", "swept", "grace", "beaten")
-    await calling.sweep(shard)
+    await producer.sweep(shard)
 
 
 async def strays(shard):

@@ -4,7 +4,7 @@ import os
 import signal
 from pathlib import Path
 
-from fabric.engines.process import ProcessGroup
+from fabric.processes import ProcessGroup
 from tests.support.waiting import PATIENCE, until
 
 

@@ -8,7 +8,7 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from fabric.client.caller import Caller
+from fabric.core.session import Session
 from fabric.local.server import listening
 from fabric.testing import SimulatedEngine
 from tests.support.leaks import assert_no_leaks
@@ -113,7 +113,7 @@ class Rig:
         """What `fabric status` would show."""
 
         async def ask(url):
-            async with Caller(url) as caller:
+            async with Session(url) as caller:
                 return await caller.fleet()
 
         with ThreadPoolExecutor() as thread:

@@ -6,15 +6,15 @@ import secrets
 
 import msgspec
 
-from fabric import routes
-from fabric.bus import calling, working
+from fabric.bus import consumer, producer
+from fabric.bus.connection import pack
 from fabric.bus.keys import new_job_id
-from fabric.bus.messages import News, Submission
-from fabric.bus.wire import pack
-from fabric.client.caller import Caller
-from fabric.client.spec import specify
+from fabric.bus.schema import FlushMetadata, Submission
+from fabric.core.session import Session
+from fabric.core.spec import specify
 from fabric.fleet import Profile
 from fabric.jobs import JobOptions, Request
+from fabric.protocol import routes
 
 LIFETIME = 3_600_000
 
@@ -28,7 +28,7 @@ def submission(messages="hi", *, model="m", streamed=True, **options):
 
 class Stage:
     def __init__(self, url):
-        self.caller = Caller(url)
+        self.caller = Session(url)
         self.shard = self.caller.bus.shard(0)
         self.workers = []
 
@@ -54,12 +54,12 @@ class Stage:
         worker = Puppet(self.shard, Profile(capacity=capacity, continuation=continuation, **profile), pace)
         self._ear.tell(pack(("SSUBSCRIBE", f"{self.shard.prefix}worker:{worker.id}")))
         await self._subscribed.get()
-        await working.heartbeat(self.shard, worker.pulse, worker.profile)
+        await consumer.heartbeat(self.shard, worker.pulse, worker.profile)
         self.workers.append(worker)
         return worker
 
     async def submit(self, *messages, **options):
-        [(word, job)] = await calling.submit(self.shard, "", [submission(*messages, **options)])
+        [(word, job)] = await producer.submit(self.shard, "", [submission(*messages, **options)])
         assert word == "accepted"
         return job
 
@@ -80,18 +80,18 @@ class Stage:
 class Puppet:
     def __init__(self, shard, profile, pace):
         self.id, self.profile, self._shard = secrets.token_hex(8), profile, shard
-        self.pulse = working.Pulse(self.id, LIFETIME, "ready", 0, pace)
+        self.pulse = consumer.Heartbeat(self.id, LIFETIME, "ready", 0, pace)
         self._sizes = {}
 
     async def jobs(self):
         """Its attempts, by job. Asking is a heartbeat."""
         return {
-            job: attempt for attempt, job in (await working.heartbeat(self._shard, self.pulse, None)).items()
+            job: attempt for attempt, job in (await consumer.heartbeat(self._shard, self.pulse, None)).items()
         }
 
     async def start(self, job):
         attempt = (await self.jobs())[job]
-        [assignment] = await working.start(self._shard, self.id, [(job, attempt)])
+        [assignment] = await consumer.start(self._shard, self.id, [(job, attempt)])
         if assignment:
             self._sizes.setdefault(attempt, assignment.circumstances.base)
         return attempt, assignment
@@ -101,12 +101,12 @@ class Puppet:
         prefill = self.profile.role == "prefill"
         offset = 0 if prefill else self._sizes[attempt]
         self._sizes[attempt] += len(data)
-        news = News(resume=resume if data else None, kind=kind, reason=kind, prefill=prefill)
+        news = FlushMetadata(resume=resume if data else None, kind=kind, reason=kind, prefill=prefill)
         assert await self.flush(job, attempt, offset, data, news) is None
 
     async def flush(self, job, attempt, offset, data, news=None):
         update = (job, attempt, offset, data, msgspec.json.encode(news) if news else b"", b"", b"")
-        return (await working.flush(self._shard, self.id, [update])).get(0)
+        return (await consumer.flush(self._shard, self.id, [update])).get(0)
 
     async def end(self, job, kind="done"):
         await self.write(job, b"", kind=kind)

@@ -3,9 +3,9 @@ import json
 import aiohttp
 import pytest
 
-from fabric.engines import sse
-from fabric.engines.answer import Answer
-from fabric.routes import CHAT
+from fabric.protocol import sse
+from fabric.protocol.answer import Answer
+from fabric.protocol.routes import CHAT
 
 
 class Reply(Answer):

@@ -5,7 +5,7 @@ import json
 import openai
 import pytest
 
-from fabric.routes import CHAT, COMPLETIONS
+from fabric.protocol.routes import CHAT, COMPLETIONS
 from fabric.testing import read
 
 FLAGS = {"continue_final_message": True, "add_generation_prompt": False}

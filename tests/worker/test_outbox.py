@@ -2,7 +2,7 @@
 
 import asyncio
 
-from fabric.jobs import Ending, Head
+from fabric.jobs import AttemptResult, Head
 from fabric.worker.attempt import Attempt
 from fabric.worker.outbox import Outbox
 from tests.support import eventually
@@ -27,7 +27,7 @@ async def test_only_the_middle_of_a_stream_gathers(rig):
             for word in (b" second", b" third"):
                 attempt.write(word, "continue", 1)
                 await worker.jobs()  # a round trip, in which a flush would have gone
-            attempt.end(Ending("done"))
+            attempt.end(AttemptResult("done"))
             assert (await feed.read()).data == b" second third"
             assert await feed.read() is None
         await eventually(lambda: over == [attempt])

@@ -2,7 +2,7 @@
 -- A worker's new output for all its jobs, and the end of any attempts that have ended.
 -- params: worker
 -- bytes:  job, attempt, offset, data, news, head, refusal, for each attempt. The last three are
---         mostly empty. News is JSON: see `News` in fabric/bus/messages.py.
+--         mostly empty. News is JSON: see `News` in fabric/bus/schema.py.
 -- reply:  {index from 0, size} for each that was not applied: the size that the server has, if that
 --         is less than the offset, or -1 if the attempt is not the job's current one.
 --#include output

@@ -15,7 +15,7 @@ function Worker.channel(id)
   return P .. 'worker:' .. id
 end
 
--- Posts an `Order`: see fabric/bus/messages.py.
+-- Posts an `Order`: see fabric/bus/schema.py.
 function Worker.tell(id, verb, job, attempt, brief)
   Mail.post(Worker.channel(id), '\148', cmsgpack.pack(verb, job, attempt), unpack(brief or { '\192' }))
 end

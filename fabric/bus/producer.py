@@ -1,0 +1,103 @@
+"""The scripts of those who submit and read jobs."""
+
+import itertools
+from collections.abc import Sequence
+from typing import Any, Literal, NamedTuple
+
+import msgspec
+
+from fabric.bus.batcher import MAX_ITEMS
+from fabric.bus.schema import Admission, Delivery, Position, Progress, Reading, Spec, Submission
+from fabric.bus.scripts import Script
+from fabric.bus.shard import Shard, encode
+from fabric.jobs import Head, JobResult, State
+
+_SUBMIT, _READ, _LEAVE, _SWEEP = map(Script, ("submit", "read", "leave", "sweep"))
+_CANCEL, _FORGET, _INSPECT = map(Script, ("cancel", "forget", "inspect"))
+
+deliveries = msgspec.msgpack.Decoder(list[Delivery]).decode
+decode_spec = msgspec.json.Decoder(Spec).decode
+_head = msgspec.msgpack.Decoder(Head).decode
+_outcome = msgspec.msgpack.Decoder(JobResult).decode
+
+
+class Record(NamedTuple):
+    job: str
+    spec: Spec
+    progress: Progress
+    waiting_for: str | None
+
+
+async def submit(
+    shard: Shard, inbox: str, jobs: Sequence[Submission], replicas: int = 0
+) -> list[tuple[Admission, str]]:
+    """For each job, whether it was let in, and the id that it goes by."""
+    blobs = [blob for job, spec, body in jobs for blob in (job, encode(spec), body)]
+    replies = await shard.run(_SUBMIT, {"inbox": inbox}, *blobs, replicas=replicas)
+    return [(word.decode(), job.decode()) for word, job in replies]
+
+
+async def read(shard: Shard, inbox: str | None, positions: Sequence[Position]) -> list[Reading]:
+    params = {"reads": positions} | ({"inbox": inbox} if inbox else {})
+    return [_reading(*reply) for reply in await shard.run(_READ, params)]
+
+
+def _reading(verdict: bytes, *found: Any) -> Reading:
+    if not found:
+        return Reading("missing" if verdict == b"missing" else "changed")
+    size, head, outcome, pieces, spec, left = found
+    return Reading(
+        "found",
+        size,
+        head and _head(head),
+        outcome and _outcome(outcome),
+        tuple(zip(map(bytes.decode, pieces[::2]), pieces[1::2], strict=True)),
+        spec and decode_spec(spec),
+        (left or 0) / 1000,
+    )
+
+
+async def leave(shard: Shard, inbox: str, leaves: Sequence[tuple[str, str, bool, bool]]) -> None:
+    await shard.run(_LEAVE, {"inbox": inbox, "leaves": leaves})
+
+
+async def sweep(shard: Shard, worker: str | None = None) -> bool:
+    """Returns whether work is left for another call."""
+    return bool(await shard.run(_SWEEP, {"worker": worker} if worker else {}))
+
+
+async def cancel(shard: Shard, job: str, reason: str) -> None:
+    await shard.run(_CANCEL, {"job": job, "reason": reason})
+
+
+async def forget(shard: Shard, jobs: Sequence[str]) -> list[None]:
+    await shard.run(_FORGET, {"jobs": jobs})
+    return [None] * len(jobs)
+
+
+async def inspect(shard: Shard, job: str) -> Record | None:
+    found, _ = await shard.run(_INSPECT, {"jobs": [job]})
+    return _record(*found[0]) if found else None
+
+
+async def search(
+    shard: Shard, index: Literal["due", "kept"], state: State | None, limit: int
+) -> list[Record]:
+    """At least `limit` of the unfinished (`due`) or the kept jobs in a state, if there are that many."""
+    records: list[Record] = []
+    for first in itertools.count(0, MAX_ITEMS):
+        found, seen = await shard.run(_INSPECT, {"index": index, "first": first, "count": MAX_ITEMS})
+        records += (r for fields in found if state in (None, (r := _record(*fields)).progress.phase))
+        if len(records) >= limit or seen < MAX_ITEMS:
+            break
+    return records
+
+
+async def has_key(shard: Shard, once: str) -> bool:
+    """Whether an idempotency key stands for a job of this shard."""
+    return bool(await shard.link.call("EXISTS", f"{shard.prefix}once:{once}"))
+
+
+def _record(job: bytes, spec: bytes, state: bytes, waiting_for: bytes | None) -> Record:
+    progress = msgspec.json.decode(state, type=Progress)
+    return Record(job.decode(), decode_spec(spec), progress, waiting_for.decode() if waiting_for else None)

@@ -1,0 +1,85 @@
+"""Puts the shards' own accounts together into one picture of the fleet."""
+
+import asyncio
+import collections
+from collections.abc import Iterable, Iterator, Sequence
+
+from fabric.bus import Bus, admin
+from fabric.errors import BusUnavailable
+from fabric.fleet import Fleet, ModelStatus, ShardStatus, WorkerStatus, find_model
+
+_NEARLY_FULL = 0.8
+
+
+async def survey(bus: Bus, numbers: Sequence[int], known: Iterable[str]) -> Fleet:
+    """Raises only if no shard answers."""
+    replies = await asyncio.gather(*(admin.survey(bus.shard(n)) for n in numbers), return_exceptions=True)
+    shards: list[ShardStatus] = []
+    workers: list[WorkerStatus] = []
+    warnings: list[str] = []
+    for number, reply in zip(numbers, replies, strict=True):
+        if not isinstance(reply, BaseException):
+            shards.append(reply[0])
+            workers += reply[1]
+        elif isinstance(reply, BusUnavailable) and len(warnings) + 1 < len(numbers):
+            warnings.append(f"Shard {number} does not answer. {reply}")
+        else:
+            raise reply
+    warnings += [warning for shard in shards for warning in server_warnings(shard)]
+    warnings += _stranded(shards, workers)
+    return Fleet(
+        workers=tuple(sorted(workers, key=lambda worker: (worker.name, worker.id))),
+        models=_models(known, shards, workers),
+        shards=tuple(shards),
+        warnings=tuple(dict.fromkeys(warnings)),
+    )
+
+
+def _models(
+    known: Iterable[str], shards: list[ShardStatus], workers: list[WorkerStatus]
+) -> tuple[ModelStatus, ...]:
+    counts = collections.defaultdict[str, collections.Counter[str]](collections.Counter)
+    names = {*known, *(model for worker in workers for model in worker.models)}
+    for pool in (pool for shard in shards for pool in shard.pools):
+        counts[find_model(pool.model, names) or pool.model].update(queued=pool.queued, running=pool.running)
+    for worker in workers:
+        if worker.state == "ready":
+            for model in worker.models:
+                counts[model].update(workers=1, capacity=0 if worker.role == "prefill" else worker.capacity)
+    fields = ("queued", "running", "workers", "capacity")
+    return tuple(
+        ModelStatus(name=name, **{field: counts[name][field] for field in fields})
+        for name in sorted({*names, *counts})
+    )
+
+
+def server_warnings(shard: ShardStatus) -> Iterator[str]:
+    if shard.eviction_policy not in (None, "noeviction"):
+        yield (
+            f"Redis's eviction policy is {shard.eviction_policy}, which loses jobs when memory runs short."
+            " Set maxmemory-policy to noeviction."
+        )
+    if shard.append_only is False:
+        yield "Redis has no AOF persistence, so a restart loses unfinished jobs. Set appendonly to yes."
+    if shard.used_memory and shard.max_memory and shard.used_memory >= _NEARLY_FULL * shard.max_memory:
+        yield (
+            f"Redis's memory is nearly full ({shard.used_memory / shard.max_memory:.0%} of maxmemory)."
+            " At the limit, new jobs are refused."
+        )
+
+
+def _stranded(shards: list[ShardStatus], workers: list[WorkerStatus]) -> Iterator[str]:
+    for shard in shards:
+        for pool in shard.pools:
+            if pool.queued and not pool.workers:
+                needs = f" with {', '.join(pool.requires)}" if pool.requires else ""
+                jobs = f"{pool.queued} queued job(s) for {pool.model}{needs} on {pool.route}"
+                if any(
+                    worker.serves(pool.model, pool.requires) and pool.route in worker.routes
+                    for worker in workers
+                ):
+                    number = shard.number
+                    yield f"{jobs} are stranded in shard {number}. Start a worker with --shard {number}."
+                else:
+                    where = f" in shard {shard.number}" if len(shards) > 1 else ""
+                    yield f"No worker fits {jobs}, stranded{where} until one joins."

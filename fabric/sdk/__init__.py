@@ -1,0 +1,1 @@
+"""The Python client: the async implementation, its blocking facade, streams, results and `map`."""

@@ -1,0 +1,1 @@
+"""Calls one engine over HTTP and reads its replies."""

@@ -1,0 +1,76 @@
+"""Whose fault an engine's error is."""
+
+from typing import Any
+
+from fabric.jobs import AttemptResult, UpstreamError
+from fabric.protocol import answer, sse
+
+ABORTS = frozenset({"abort", "aborted", "cancelled", "error", "recover_stop"})
+"""Finish reasons that mean the engine gave up."""
+
+_STATUS_BY_TYPE = {
+    "invalid_request_error": 400,
+    "invalid_prompt": 400,
+    "context_length_exceeded": 400,
+    "not_found_error": 404,
+    "request_too_large": 413,
+    "rate_limit_error": 429,
+    "rate_limit_exceeded": 429,
+    "overloaded_error": 503,
+}
+
+
+class Stop(Exception):
+    """Ends an attempt before its reply does."""
+
+    def __init__(self, ending: AttemptResult) -> None:
+        self.ending = ending
+
+
+def failure(reason: str) -> Stop:
+    return Stop(AttemptResult("failed", reason))
+
+
+def refused(refusal: UpstreamError, reason: str) -> AttemptResult:
+    """A 501 is the caller's too: the engine is well, and was asked for what it does not do."""
+    status = refusal.status
+    callers = (400 <= status < 500 and status not in (408, 429)) or status == 501
+    return AttemptResult("rejected" if callers else "failed", reason, refusal)
+
+
+def error_status(document: object) -> int | None:
+    """The status that a JSON error stands for, or None if the document is not an error."""
+    if not isinstance(document, dict):
+        return None
+    if "error" in (document.get("object"), document.get("type")):
+        return _status(document.get("error") or document)
+    if document.get("type") == "response.failed" or document.get("status") in ("failed", "cancelled"):
+        response = document.get("response", document)
+        return _status(response.get("error") if isinstance(response, dict) else None)
+    return _status(document["error"]) if document.get("error") else None
+
+
+def check_event(event: bytes, payload: bytes | None) -> None:
+    """Raises Stop if an event of no expected shape is an error, in any dialect, or is broken JSON."""
+    own_field = sse.field(event, b"error")  # older llama.cpp
+    marked = own_field or b"error" in sse.field(event, b"event")
+    data = payload or b"".join(own_field)
+    try:
+        document = answer.loads(data)
+    except ValueError:
+        if not marked and data.lstrip().startswith(b"{"):
+            raise failure("The engine sent an event that is not valid JSON") from None
+        document = None
+    if status := error_status(document) or (_status(document) if marked else None):
+        refusal = UpstreamError(status, sse.CONTENT_TYPE, event)
+        raise Stop(refused(refusal, f"The engine sent an error event ({status})"))
+
+
+def _status(error: Any) -> int:
+    # TGI's `http_status_code` is not read: it is 422 whatever went wrong.
+    if not isinstance(error, dict):
+        return 502
+    code = str(error.get("code"))
+    if len(code) == 3 and code.isdecimal() and 400 <= int(code) < 600:
+        return int(code)
+    return _STATUS_BY_TYPE.get(code) or _STATUS_BY_TYPE.get(str(error.get("type")), 502)

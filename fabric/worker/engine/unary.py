@@ -1,0 +1,167 @@
+"""Reads replies that are judged only once they are all there."""
+
+from time import monotonic
+from typing import Any
+
+import msgspec
+from msgspec import Raw, Struct
+
+from fabric.jobs import AttemptResult, Head, UpstreamError
+from fabric.protocol import answer, routes, sse
+from fabric.worker.engine import faults
+from fabric.worker.engine.readers import Outlet, Reader
+
+JSON_ROUTES = frozenset(routes.STANDARD) - {routes.SPEECH, routes.TRANSCRIPTIONS}
+"""Where a reply that is not a stream of events must be JSON."""
+
+MAX_REFUSAL = 1 << 20
+"""An error's body is stored with its job, so it is cut off here."""
+
+
+class _Choice(Struct, gc=False):
+    finish_reason: Any = None
+
+
+class _Embedding(Struct, gc=False):
+    embedding: Raw = Raw(b"null")
+
+
+class _Outline(Struct, gc=False):
+    """A reply's frame. The bulk of it, text and vectors, is skipped."""
+
+    choices: list[_Choice] | None = None
+    data: Raw = Raw(b"null")
+    usage: Any = None
+    error: Any = None
+    object: Any = None
+    type: Any = None
+    status: Any = None
+
+
+_decode = msgspec.json.Decoder(_Outline).decode
+_decode_embeddings = msgspec.json.Decoder(list[_Embedding]).decode
+
+
+class _Collector(Reader):
+    def __init__(self) -> None:
+        self._body = bytearray()
+
+    def feed(self, data: bytes) -> bool:
+        self._body += data
+        return False
+
+
+class RefusalReader(_Collector):
+    """The body of a reply whose status is an error."""
+
+    def __init__(self, head: Head) -> None:
+        super().__init__()
+        self._head = head
+
+    def feed(self, data: bytes) -> bool:
+        super().feed(data)
+        return len(self._body) > MAX_REFUSAL
+
+    def finish(self, fault: AttemptResult | None) -> AttemptResult:
+        status, body = self._head.status, bytes(self._body[:MAX_REFUSAL])
+        if status < 400:  # passed on, a redirect would lack its Location
+            return AttemptResult(
+                "failed", f"The engine answered {status}. Give the worker the URL it redirects to"
+            )
+        return faults.refused(
+            UpstreamError(status, self._head.content_type, body), f"The engine answered {status}"
+        )
+
+
+class WholeReader(_Collector):
+    """A body that is written once, when it has been checked."""
+
+    def __init__(self, outlet: Outlet, route: str) -> None:
+        super().__init__()
+        self._outlet, self._route = outlet, route
+
+    def feed(self, data: bytes) -> bool:
+        self.heard = monotonic()
+        return super().feed(data)
+
+    def finish(self, fault: AttemptResult | None) -> AttemptResult:
+        if fault:
+            return fault
+        body = bytes(self._body)
+        inputs, outputs = self._check(body)
+        self._outlet.close(body, tokens=outputs)
+        return AttemptResult("done", input_tokens=inputs, output_tokens=outputs)
+
+    def _check(self, body: bytes) -> tuple[int, int]:
+        route, content_type = self._route, self._outlet.head.content_type
+        binary_vectors = route == routes.EMBEDDINGS and body and "octet-stream" in content_type
+        if route not in JSON_ROUTES or binary_vectors:
+            return 0, 0
+        reply = _outline(body, content_type)
+        if route in (routes.CHAT, routes.COMPLETIONS):
+            if not reply.choices or not all(choice.finish_reason for choice in reply.choices):
+                raise faults.failure("The engine's reply has no finish reason")
+        elif route == routes.EMBEDDINGS and not _has_vectors(reply.data):
+            raise faults.failure("The engine's reply has an empty embedding")
+        return answer.token_counts(reply.usage)
+
+
+class PrefillReader(_Collector):
+    """A prefill leg's reply. Its token is of no use, and may come with no finish reason."""
+
+    def __init__(self, outlet: Outlet) -> None:
+        super().__init__()
+        self._outlet = outlet
+
+    def finish(self, fault: AttemptResult | None) -> AttemptResult:
+        if fault:
+            return fault
+        body, content_type, handoff = bytes(self._body), self._outlet.head.content_type, None
+        if sse.is_stream(content_type):
+            for _, event in sse.split(body):
+                faults.check_event(event, payload := sse.payload(event))
+                if payload and payload.startswith(b"{"):
+                    _outline(payload, content_type)
+        else:
+            _outline(body, content_type)
+            handoff = answer.loads_object(body).get("kv_transfer_params")
+        self._outlet.close(answer.dumps(handoff) if handoff else b"")
+        return AttemptResult("done")
+
+
+def _outline(body: bytes, content_type: str) -> _Outline:
+    """Raises Stop for what is not JSON, or is an error or an abort under a 200."""
+    try:
+        reply = _decode(body)
+    except (ValueError, RecursionError):
+        reply = _lenient_outline(body)
+    frame = {"error": reply.error, "object": reply.object, "type": reply.type, "status": reply.status}
+    if faults.error_status(frame):
+        status = faults.error_status(answer.loads(body)) or 502
+        refusal = UpstreamError(status, content_type, body[:MAX_REFUSAL])
+        raise faults.Stop(faults.refused(refusal, f"The engine answered with an error ({status})"))
+    for choice in reply.choices or ():
+        if isinstance(choice.finish_reason, str) and choice.finish_reason in faults.ABORTS:
+            raise faults.failure(f"The engine gave up on the answer ({choice.finish_reason})")
+    return reply
+
+
+def _lenient_outline(body: bytes) -> _Outline:
+    """For JSON that holds NaN, or is not an object, as some rerankers' is not."""
+    try:
+        document = answer.loads(body)
+    except ValueError:
+        raise faults.failure("The engine's reply is not valid JSON") from None
+    try:
+        vectors = Raw(msgspec.json.encode(document.get("data")))
+        return msgspec.convert(document | {"data": vectors}, _Outline)
+    except (AttributeError, ValueError):
+        return _Outline()
+
+
+def _has_vectors(data: Raw) -> bool:
+    try:
+        vectors = [memoryview(item.embedding) for item in _decode_embeddings(data)]
+    except ValueError:
+        return False
+    return bool(vectors) and all(bytes(v[:64]).strip(b'[]" \t\r\n') not in (b"", b"null") for v in vectors)

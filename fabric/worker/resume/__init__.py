@@ -1,0 +1,1 @@
+"""Resumes an answer that an earlier attempt left unfinished."""

@@ -1,0 +1,54 @@
+"""What a worker notes of each attempt: a log line, spans, metrics, and the engine's pace."""
+
+import time
+
+from fabric import tracing
+from fabric.bus.schema import Assignment
+from fabric.metrics import JobMetrics
+from fabric.service import log_job
+from fabric.worker.attempt import Attempt
+
+_PACE_FORGOTTEN = 30.0  # or a worker that was slow once would never get the jobs to show otherwise
+_ENOUGH_TOKENS = {True: 4, False: 16}  # by `streamed`: an unstreamed reply's time includes its prefill
+
+
+class AttemptStats:
+    def __init__(self, worker: str, metrics: JobMetrics | None) -> None:
+        self.tokens = 0
+        self._worker, self._metrics = worker, metrics
+        self._pace: float | None = None
+        self._measured = 0.0
+        self._tracer = tracing.tracer()
+
+    @property
+    def pace(self) -> float | None:
+        """Recent seconds per token."""
+        return self._pace if time.monotonic() - self._measured < _PACE_FORGOTTEN else None
+
+    def record(self, attempt: Attempt, assignment: Assignment, began: float) -> None:
+        spec, circumstances, ending = assignment.spec, assignment.circumstances, attempt.ending
+        now, outcome = time.monotonic(), ending.kind if ending else "stopped"
+        first_output = attempt.first_output if attempt.streamed else None
+        tokens = attempt.tokens if attempt.streamed or not ending else ending.output_tokens
+        self.tokens += tokens
+        if outcome == "done" and tokens >= _ENOUGH_TOKENS[attempt.streamed]:
+            pace = max(1e-6, (now - (first_output or began)) / (tokens - attempt.streamed))
+            self._pace, self._measured = 0.8 * (self.pace or pace) + 0.2 * pace, now
+
+        fields = {"job": attempt.job, "worker": self._worker, "model": spec.model, "outcome": outcome}
+        fields |= {"reason": ending.reason} if ending and ending.reason else {}
+        log_job("attempt ended", fields | {"seconds": round(now - began, 3), "tokens": tokens})
+        if self._tracer:
+            self._tracer.attempt(attempt, assignment, self._worker, began)
+        if self._metrics:
+            again = bool(circumstances.setbacks)
+            self._metrics.record(
+                model=spec.model,
+                outcome=outcome,
+                waited=None if again else circumstances.waited,
+                first_token=first_output and first_output - began,
+                latency=now - began,
+                input_tokens=ending.input_tokens if ending else 0,
+                output_tokens=tokens if circumstances.base or not ending else ending.output_tokens or tokens,
+                retries=again,
+            )

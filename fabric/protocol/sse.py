@@ -1,7 +1,7 @@
 """Server-sent events, as bytes.
 
 An event is kept raw, with its closing blank line, so that it can be passed on unchanged. Nothing is
-decoded here: text tools also break lines at U+2028, which may be in the middle of a model's words.
+decoded here, because `str.splitlines` also breaks at U+2028, which a model's output may contain.
 """
 
 import re
@@ -17,12 +17,12 @@ _BLANK_LINE = re.compile(rb"\n\n|\n\r\n|\r\r\n?|\n\r(?=[^\n])")
 
 
 def is_stream(content_type: str) -> bool:
-    """Whether a reply of this type is made of events."""
+    """Whether a reply with this content type is SSE."""
     return content_type[: len(CONTENT_TYPE)].lower() == CONTENT_TYPE
 
 
 def split(data: bytes) -> Iterator[tuple[int, bytes]]:
-    """Each whole event, after the offset at which it ends. An unfinished one is left out."""
+    """Yields (end offset, event) for each whole event. An unfinished last one is left out."""
     start = 0
     if b"\r" in data:
         for blank in _BLANK_LINE.finditer(data):

@@ -8,6 +8,8 @@ from msgspec import Meta, Struct
 Role = Literal["mixed", "prefill", "decode"]
 Policy = Literal["fastest", "least-loaded", "round-robin"]
 Continuation = Literal["yes", "no", "unknown"]
+ResumeSupport = Literal["yes", "no", "unknown", "best-effort"]
+"""`best-effort` is tried after a fault but may fail, so a drain or a preemption does not rely on it."""
 WorkerState = Literal["ready", "unhealthy", "draining"]
 
 
@@ -22,6 +24,14 @@ class Profile(Struct, frozen=True, kw_only=True):
     capabilities: tuple[str, ...] = ()
     continuation: dict[str, dict[str, Continuation]] = {}
     """By model and then route: whether the engine goes on from a partial answer."""
+    resumes: dict[str, dict[str, ResumeSupport]] = {}
+    """By model: whether it can continue partial `text`, `reasoning` and `json`, and do so by `token_ids`."""
+    weights: dict[str, str] = {}
+    """By model: what identifies its weights."""
+    context_lengths: dict[str, int] = {}
+    """By model, where the engine tells."""
+    engine: str = ""
+    """Identifies the engine. A job that requires `engine=` and this runs only there."""
     loaded: tuple[str, ...] | None = None
     """The models in memory, on a host that swaps them."""
     role: Role = "mixed"

@@ -20,15 +20,22 @@ Seconds = Annotated[float, Meta(gt=0, le=365 * 86_400)]
 State = Literal["queued", "running", "done", "failed", "cancelled"]
 
 Resume = Literal["restart", "continue", "either", "replay", "finished", "never"]
-"""How another attempt could go on from the output so far, whichever engine it gets.
+"""How another attempt could resume from the output so far.
 
 restart   nothing was delivered, or the job is not streamed
-continue  plain sampled text: only an engine that continues a partial answer will do
-either    plain text, greedy or seeded: continue it, or else replay it
-replay    other text, greedy or seeded: generate it again and check that it repeats
+continue  plain sampled chat or completions text: only an engine that continues a partial answer will do
+either    the same, but greedy or seeded: continue it, or else replay it
+replay    other output, greedy or seeded: generate it again and check that it repeats
 finished  every choice has its finish reason; only usage and the closing event may be missing
-never     there is no faithful way on
+never     none of these
+
+Output that is `replay` or `never` can still be continued if it has `Needs`. That is stored apart,
+so that release 0.1.0, which cannot continue such output, does not try.
 """
+
+Need = Literal["text", "reasoning", "json"]
+Needs = tuple[Need, ...]
+"""The kinds of partial answer that an engine must be able to continue, to resume from some output."""
 
 
 class JobOptions(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
@@ -42,7 +49,8 @@ class JobOptions(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     tenant: Name = "default"
     session: Name | None = None
     preemptible: bool = False
-    hold: bool = False
+    hold: bool | None = None
+    """None holds back only tool calls, True all that could not be resumed, and False nothing."""
     keep: Annotated[float, Meta(ge=0, le=365 * 86_400)] | None = None
     linger: Seconds | None = None
     idempotency_key: Name | None = None
@@ -83,6 +91,47 @@ class UpstreamError(Struct, frozen=True, array_like=True):
     status: int
     content_type: str
     body: bytes
+
+
+class ModelIdentity(Struct, frozen=True):
+    """Which model wrote an answer. A served name does not say: it may stand for any weights."""
+
+    weights: str
+    """An answer is resumed only on an engine for which this is the same."""
+    tokenizer: str
+    """Its token ids are used only on an engine for which this is the same."""
+
+
+class Checkpoint(Struct, frozen=True):
+    """A compact copy of the output from byte `start` to `end`, so that a failover need not read it all."""
+
+    start: int
+    end: int
+    events: str
+    """The same server-sent events, with each run of text deltas merged into one."""
+    tokens: int
+    """Output tokens up to `end`."""
+    token_ids: bytes | None
+    """See worker/resume/token_ids.py. None if the engine does not tell them."""
+
+
+class Delivered(Struct, frozen=True):
+    """A job's output from earlier attempts: its checkpoints, and then the `tail` as it was written."""
+
+    tail: bytes = b""
+    checkpoints: tuple[Checkpoint, ...] = ()
+    token_ids: bytes | None = None
+    """Those of the tail, if they reach its end."""
+    model: ModelIdentity | None = None
+    """None for output that release 0.1.0 wrote."""
+
+    @property
+    def checkpointed(self) -> int:
+        return self.checkpoints[-1].end if self.checkpoints else 0
+
+    @property
+    def size(self) -> int:
+        return self.checkpointed + len(self.tail)
 
 
 class AttemptResult(Struct, frozen=True):

@@ -7,16 +7,19 @@ from typing import Any
 import msgspec
 
 from fabric.bus import producer
-from fabric.bus.schema import Assignment, AttemptInfo, Command, InlineJob, Position, Update
+from fabric.bus.schema import Assignment, AttemptInfo, Command, InlineJob, Update
 from fabric.bus.scripts import Script
 from fabric.bus.shard import Shard, encode
 from fabric.fleet import Profile, WorkerState
+from fabric.jobs import Checkpoint, Delivered
 
 _HEARTBEAT, _START, _FLUSH, _DEPART = map(Script, ("heartbeat", "start", "flush", "depart"))
 
 REFUSED = -1
+_PAGE = 1 << 19
 
 orders = msgspec.msgpack.Decoder(list[Command]).decode
+_checkpoint = msgspec.json.Decoder(Checkpoint).decode
 _circumstances = msgspec.json.Decoder(AttemptInfo).decode
 
 
@@ -49,15 +52,32 @@ def assignment(brief: InlineJob) -> Assignment:
     return Assignment(producer.decode_spec(brief.spec), circumstances, brief.body, b"")
 
 
-async def delivered(shard: Shard, job: str, attempt: str, size: int) -> bytes | None:
-    """The first `size` bytes of a job's output, or None if they are gone."""
-    output = bytearray()
-    while len(output) < size:
-        [reading] = await producer.read(shard, None, [Position(job, attempt, len(output), 1 << 19)])
-        if not reading.pieces:
+async def delivered(shard: Shard, job: str, info: AttemptInfo) -> Delivered | None:
+    """What earlier attempts wrote, or None if it is gone. It may be large, so no script reads it."""
+    if not info.base:
+        return Delivered()
+    record = await shard.link.call("HGETALL", f"{shard.prefix}job:{job}", expect=info.base // 16)
+    fields = dict(zip(record[::2], record[1::2], strict=True))
+    checkpoints, offset = list[Checkpoint](), 0
+    while (stored := fields.get(b"checkpoint:%d" % offset)) and offset < info.base:
+        checkpoints.append(checkpoint := _checkpoint(stored))
+        offset = checkpoint.end
+
+    stream, parts, token_ids = f"{shard.prefix}out:{job}", list[bytes](), list[bytes]()
+    while offset < info.base:
+        # An entry's id is the offset of its end, so a single entry may reach past the page.
+        page = ("XRANGE", stream, offset + 1, min(offset + _PAGE, info.base))
+        one = ("XRANGE", stream, offset + 1, "+", "COUNT", 1)
+        entries = await shard.link.call(*page, expect=_PAGE) or await shard.link.call(*one, expect=_PAGE)
+        if not entries:
             return None
-        output += b"".join(data for _, data in reading.pieces)
-    return bytes(output[:size])
+        for entry, (_, data, *more) in entries:
+            end = int(entry.partition(b"-")[0])
+            parts.append(data[offset - end :])  # a checkpoint may end inside an entry
+            token_ids.append(more[1] if more else b"")
+            offset = end
+    ids = b"".join(token_ids) if not token_ids or token_ids[-1] else None
+    return Delivered(b"".join(parts), tuple(checkpoints), ids, info.model)
 
 
 async def flush(shard: Shard, worker: str, updates: Sequence[Update]) -> dict[int, int]:

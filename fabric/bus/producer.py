@@ -13,6 +13,7 @@ from fabric.bus.shard import Shard, encode
 from fabric.jobs import Head, JobResult, State
 
 _SUBMIT, _READ, _LEAVE, _SWEEP = map(Script, ("submit", "read", "leave", "sweep"))
+_FIND_RESPONSE = Script("find_response")
 _CANCEL, _FORGET, _INSPECT = map(Script, ("cancel", "forget", "inspect"))
 
 deliveries = msgspec.msgpack.Decoder(list[Delivery]).decode
@@ -96,6 +97,12 @@ async def search(
 async def has_key(shard: Shard, once: str) -> bool:
     """Whether an idempotency key stands for a job of this shard."""
     return bool(await shard.link.call("EXISTS", f"{shard.prefix}once:{once}"))
+
+
+async def engine_of_response(shard: Shard, response: str) -> str | None:
+    """The id of the engine that keeps this Responses reply, if it has a worker in the shard."""
+    engine = await shard.run(_FIND_RESPONSE, {"response": response})
+    return engine.decode() if engine else None
 
 
 def _record(job: bytes, spec: bytes, state: bytes, waiting_for: bytes | None) -> Record:

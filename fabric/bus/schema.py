@@ -4,7 +4,17 @@ from typing import Any, Literal, NamedTuple
 
 from msgspec import Struct
 
-from fabric.jobs import FailedAttempt, Head, JobResult, Request, Resume, State
+from fabric.jobs import (
+    Checkpoint,
+    FailedAttempt,
+    Head,
+    JobResult,
+    ModelIdentity,
+    Needs,
+    Request,
+    Resume,
+    State,
+)
 
 
 class Spec(Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -28,6 +38,8 @@ class Spec(Struct, frozen=True, kw_only=True, omit_defaults=True):
     linger: int | None = None
     max_attempts: int
     hold: bool = False
+    streams_calls: bool = False
+    """Whether the caller gave hold=False, and so takes tool calls in pieces."""
     preemptible: bool = False
     marks: tuple[str, ...] = ()
     """See lua/lib/warmth.lua."""
@@ -126,6 +138,8 @@ class AttemptInfo(Struct, frozen=True):
     base: int
     """The size of the output from earlier attempts."""
     setbacks: tuple[FailedAttempt, ...] = ()
+    model: ModelIdentity | None = None
+    """The model that wrote that output."""
     pair: dict[str, dict[str, Any]] | None = None
     """The `peer` of each leg's worker, by role."""
 
@@ -142,6 +156,12 @@ class FlushMetadata(Struct, omit_defaults=True):
     """What a flush says beside its output: how that can be resumed, and how the attempt ended."""
 
     resume: Resume | None = None
+    needs: Needs = ()
+    model: ModelIdentity | None = None
+    """Sent with the job's first output."""
+    checkpoints: tuple[Checkpoint, ...] = ()
+    response: tuple[str, str] | None = None
+    """The id under which the engine keeps a Responses reply, and the engine's own id."""
     closing: str = ""
     """What a finished stream still lacks, for Redis to add should the worker die now."""
     prefill: bool = False
@@ -152,5 +172,5 @@ class FlushMetadata(Struct, omit_defaults=True):
     output_tokens: int = 0
 
 
-Update = tuple[str, str, int, bytes, bytes, bytes, bytes]
-"""One attempt's part of a flush: job, attempt, offset, data, then encoded news, head and refusal."""
+Update = tuple[str, str, int, bytes, bytes, bytes, bytes, bytes]
+"""One attempt's part of a flush: job, attempt, offset, data, token ids, metadata, head and upstream error."""

@@ -21,6 +21,7 @@ from fabric.core.spec import specify
 from fabric.errors import BusUnavailable, InvalidRequest, UnknownModel
 from fabric.fleet import Fleet, ShardSettings
 from fabric.jobs import JobOptions, JobStatus, Request, State
+from fabric.protocol import params, routes
 
 if TYPE_CHECKING:
     from fabric.tracing.spans import Tracer
@@ -206,18 +207,31 @@ class Session:
         label: str,
         quota: tuple[str, int] | None,
     ) -> tuple[int, Submission]:
+        options, pinned = await self._pin_to_previous_response(request, options)
         try:
             spec = specify(request, model, options, detached, label, quota)
             # One job that cannot be encoded would fail all that are batched with it.
             msgspec.json.encode((spec.tenant, spec.content_type, spec.headers))
         except UnicodeEncodeError:
             raise InvalidRequest("A name, header or job option is not valid Unicode text.") from None
-        shard = self._catalog.shard_for(model, request.route, options)
+        shard = self._catalog.shard_for(model, request.route, options) if pinned is None else pinned
         if spec.once and self._catalog.shards[1:]:  # workers come and go, and with them where a key hashes to
             for other in self._catalog.shards:
                 with contextlib.suppress(BusUnavailable):
                     shard = other if await producer.has_key(self.bus.shard(other), spec.once) else shard
         return shard, Submission(new_job_id(shard), spec, request.body)
+
+    async def _pin_to_previous_response(
+        self, request: Request, options: JobOptions
+    ) -> tuple[JobOptions, int | None]:
+        """A Responses turn that names an earlier one must run on the engine that stored it, in its shard."""
+        if request.route == routes.RESPONSES and (previous := params.previous_response_id(request.body)):
+            for shard in self._catalog.shards:
+                with contextlib.suppress(BusUnavailable):
+                    if engine := await producer.engine_of_response(self.bus.shard(shard), previous):
+                        requires = (*options.requires, f"engine={engine}")
+                        return msgspec.structs.replace(options, requires=requires), shard
+        return options, None
 
     def _inbox(self, shard: int) -> Inbox:
         if shard not in self._inboxes:

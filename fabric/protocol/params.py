@@ -8,6 +8,7 @@ from msgspec import Struct
 from fabric.protocol import answer, routes
 
 LIMITS = ("max_completion_tokens", "max_tokens", "n_predict")
+MAX_RESPONSE_ID = 128
 MINIMUMS = ("min_tokens", "min_completion_tokens")
 
 
@@ -97,6 +98,20 @@ class RequestParams(Struct, gc=False):
             echo=bool(fields.echo),
             wants_usage=isinstance(options, dict) and bool(options.get("include_usage")),
         )
+
+
+class _Turn(Struct, gc=False):
+    previous_response_id: str | None = None
+
+
+def previous_response_id(body: bytes) -> str | None:
+    """The stored reply that a Responses request goes on from. The engine judges a malformed body."""
+    if b'"previous_response_id"' not in body:
+        return None
+    try:
+        return (msgspec.json.decode(body, type=_Turn).previous_response_id or "")[:MAX_RESPONSE_ID] or None
+    except (ValueError, RecursionError):
+        return None
 
 
 def positive(value: object) -> int | None:

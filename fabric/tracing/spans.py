@@ -97,7 +97,7 @@ class Tracer:
 
         `began` is on the monotonic clock.
         """
-        spec, ending = assignment.spec, attempt.ending
+        spec, ending = assignment.spec, attempt.result
         job = _W3C.extract(spec.headers, Context())
         if not trace.get_current_span(job).get_span_context().is_valid:
             return

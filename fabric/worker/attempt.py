@@ -1,133 +1,182 @@
 """One attempt's output on its way to Redis."""
 
 import asyncio
+import bisect
 import time
 from collections.abc import Callable
-from typing import NamedTuple, Protocol
+from operator import itemgetter
+from typing import NamedTuple, Protocol, TypeVar
 
 import msgspec
 
 from fabric.bus.schema import FlushMetadata, Update
-from fabric.jobs import AttemptResult, Head, Resume
+from fabric.jobs import AttemptResult, Checkpoint, Head, ModelIdentity, Needs, Resume
 
-_PIECE = 1 << 19  # the most that one flush takes of one attempt, unless a single event is larger
+T = TypeVar("T")
+
+_PIECE = 1 << 19  # the most that one flush takes of one attempt, unless a single write is larger
 _json, _msgpack = msgspec.json.Encoder().encode, msgspec.msgpack.Encoder().encode
 
 
-class _Cut(NamedTuple):
-    """A place where a flush may end, and how the output up to there can be resumed."""
+class _Boundary(NamedTuple):
+    """An offset at which a flush may end, and how the output up to there can be resumed."""
 
     offset: int
     resume: Resume
+    needs: Needs
 
 
-class Post(Protocol):
-    def post(self, attempt: "Attempt") -> None:
-        """It has something that Redis should know at once."""
+class _InFlight(NamedTuple):
+    """The update that Redis has been sent and has not yet acknowledged."""
 
-    def post_soon(self, attempt: "Attempt") -> None:
-        """It has more of a stream that has begun."""
+    data: bytes = b""
+    resumability: tuple[Resume, Needs] | None = None
+    ends_attempt: bool = False
+    more_waits: bool = False
+
+
+class Flusher(Protocol):
+    def flush_now(self, attempt: "Attempt") -> None:
+        """The attempt has something that Redis should know at once."""
+
+    def flush_soon(self, attempt: "Attempt") -> None:
+        """The attempt has more of a stream that has begun."""
 
 
 class Attempt:
-    """The engine's sink. Output is kept after Redis has acknowledged it, since a failover can lose that."""
+    """The engine's `Sink`. Output is kept after Redis acknowledges it, since a Redis failover can lose it."""
 
-    def __init__(self, job: str, token: str, prefill: bool, outbox: Post) -> None:
-        self.job, self.token = job, token
+    def __init__(self, job: str, token: str, prefill: bool, outbox: Flusher) -> None:
+        self.job, self.token, self.prefill = job, token, prefill
         self.task: asyncio.Task[None] | None = None
-        self.ordered = True
+        self.commanded = True
         """Whether Redis has told us to run it since we last asked to start it."""
         self.starting = True
         self.streamed = False
-        self.closing: Callable[[], bytes] = bytes
-        self.ending: AttemptResult | None = None
+        self.trailer: Callable[[], bytes] = bytes
+        self.model: ModelIdentity | None = None
+        self.response: tuple[str, str] | None = None
+        self.result: AttemptResult | None = None
         self.tokens = 0
         self.first_output: float | None = None
         self.settled: float | None = None
-        """When Redis took its end."""
-        self.prefill, self._outbox = prefill, outbox
+        """When Redis acknowledged its end."""
+        self._outbox = outbox
         self._head = b""
         self._kept: list[bytes] = []  # from `_kept_from` to `_acknowledged`
-        self._output = bytearray()  # from there on
-        self._kept_from = self._acknowledged = self._last_cut = 0
-        self._cuts: list[_Cut] = []
+        self._output = bytearray()  # from `_acknowledged` on
+        self._kept_from = self._acknowledged = self._last_boundary = self._checkpointed = 0
+        self._boundaries: list[_Boundary] = []
+        # These two are stored with the output that ends at the offset beside each.
+        self._token_ids: list[tuple[int, bytes]] = []
+        self._checkpoints: list[tuple[int, Checkpoint]] = []
         self._resume: Resume = "restart"
-        self._told: Resume | None = None
-        self._in_flight: tuple[bytes, Resume, bool, bool] = (b"", "restart", False, False)
+        self._needs: Needs = ()
+        self._redis_knows: tuple[Resume, Needs] | None = None
+        self._in_flight = _InFlight()
 
-    def go_on_from(self, offset: int) -> None:
-        self.starting = False
-        self._kept_from = self._acknowledged = self._last_cut = 0 if self.prefill else offset
+    def start_at(self, offset: int, checkpointed: int = 0) -> None:
+        """Earlier attempts wrote `offset` bytes, and their checkpoints cover the first `checkpointed`."""
+        self.starting, self._checkpointed = False, checkpointed
+        self._kept_from = self._acknowledged = self._last_boundary = 0 if self.prefill else offset
 
     def begin(self, head: Head) -> None:
         self._head = _msgpack(head)
 
-    def write(self, data: bytes, resume: Resume, tokens: int) -> None:
+    def write(
+        self, data: bytes, resume: Resume, tokens: int, needs: Needs = (), token_ids: bytes = b""
+    ) -> None:
         self._output += data
-        self._resume = resume
+        self._resume, self._needs = resume, needs
         self.tokens += tokens
         end = self._acknowledged + len(self._output)
-        while end - self._last_cut >= _PIECE and not self.prefill and resume != "finished":
-            # Whoever takes over a stream, or reads it, needs whole events.
-            self._last_cut = end if self.streamed else self._last_cut + _PIECE
-            self._cuts.append(_Cut(self._last_cut, resume))
+        if token_ids:
+            self._token_ids.append((end, token_ids))
+        while end - self._last_boundary >= _PIECE and not self.prefill and resume != "finished":
+            # Readers of a stream, and the worker that takes it over, need whole events.
+            self._last_boundary = end if self.streamed else self._last_boundary + _PIECE
+            self._boundaries.append(_Boundary(self._last_boundary, resume, needs))
         if self.first_output is None:
             self.first_output = time.monotonic()
             if self.streamed:
-                self._outbox.post(self)
+                self._outbox.flush_now(self)
         elif self.streamed:
-            self._outbox.post_soon(self)
+            self._outbox.flush_soon(self)
 
-    def end(self, ending: AttemptResult) -> None:
-        self.ending = ending
-        self._outbox.post(self)
+    def checkpoint(self, events: bytes, tokens: int, token_ids: bytes | None) -> None:
+        start = self._checkpointed
+        self._checkpointed = end = self._acknowledged + len(self._output)
+        self._checkpoints.append((end, Checkpoint(start, end, events.decode(), tokens, token_ids)))
+
+    def end(self, result: AttemptResult) -> None:
+        self.result = result
+        self._outbox.flush_now(self)
 
     def update(self) -> Update:
-        """The next thing for Redis to know. It may be nothing, which still checks the fence."""
-        offset, end, resume = self._acknowledged, self._acknowledged + len(self._output), self._resume
-        if self._cuts:
-            end, resume = next((cut for cut in self._cuts if cut.offset > offset), (end, resume))
-        if not (self.streamed or self.ending):
+        """The next thing for Redis to know. It may be empty, which still checks the fence."""
+        offset = self._acknowledged
+        end, resume, needs = offset + len(self._output), self._resume, self._needs
+        if self._boundaries:
+            end, resume, needs = next(
+                (b for b in self._boundaries if b.offset > offset), (end, resume, needs)
+            )
+        if not (self.streamed or self.result):
             end = offset
-        whole = end - offset == len(self._output)
-        data = bytes(self._output if whole else self._output[: end - offset])
-        ending = self.ending if whole else None
-        self._in_flight = data, resume, ending is not None, bool(data) and not whole
-        if not (ending or (data and (resume != self._told or resume == "finished" or not offset))):
-            return self.job, self.token, offset, data, b"", b"", b""
+        takes_all = end - offset == len(self._output)
+        data = bytes(self._output if takes_all else self._output[: end - offset])
+        result = self.result if takes_all else None
+        self._in_flight = _InFlight(data, (resume, needs), result is not None, bool(data) and not takes_all)
+        token_ids = b"".join(_between(self._token_ids, offset, end)) if self._token_ids else b""
+        checkpoints = _between(self._checkpoints, offset, end) if self._checkpointed > offset else ()
+        changed = (resume, needs) != self._redis_knows or resume == "finished" or not offset
+        if not (result or checkpoints or (data and changed)):
+            return self.job, self.token, offset, data, token_ids, b"", b"", b""
 
-        news = FlushMetadata(resume=resume if data else None, prefill=self.prefill)
-        if resume == "finished" and not ending:
-            news.closing = self.closing().decode()
-        if ending:
-            news.kind, news.reason = ending.kind, ending.reason
-            news.input_tokens, news.output_tokens = ending.input_tokens, ending.output_tokens
-        refusal = _msgpack(ending.refusal) if ending and ending.refusal else b""
-        return self.job, self.token, offset, data, _json(news), b"" if offset else self._head, refusal
-
-    def applied(self) -> bool:
-        """Redis took the last update. Returns whether that left out something for lack of room."""
-        data, resume, ended, cut = self._in_flight
-        self._in_flight = b"", resume, False, False
+        metadata = FlushMetadata(prefill=self.prefill, checkpoints=tuple(checkpoints))
         if data:
-            self._kept.append(data)
-            del self._output[: len(data)]
-            self._acknowledged, self._told = self._acknowledged + len(data), resume
-        if ended:
+            metadata.resume, metadata.needs = resume, needs
+        if data and not offset:
+            metadata.model, metadata.response = self.model, self.response
+        if resume == "finished" and not result:
+            metadata.closing = self.trailer().decode()
+        if result:
+            metadata.kind, metadata.reason = result.kind, result.reason
+            metadata.input_tokens, metadata.output_tokens = result.input_tokens, result.output_tokens
+        error = _msgpack(result.refusal) if result and result.refusal else b""
+        return (
+            self.job,
+            self.token,
+            offset,
+            data,
+            token_ids,
+            _json(metadata),
+            b"" if offset else self._head,
+            error,
+        )
+
+    def acknowledge(self) -> bool:
+        """Redis took the last update. Returns whether output was left out of it for lack of room."""
+        sent, self._in_flight = self._in_flight, _InFlight()
+        if sent.data:
+            self._kept.append(sent.data)
+            del self._output[: len(sent.data)]
+            self._acknowledged += len(sent.data)
+            self._redis_knows = sent.resumability
+        if sent.ends_attempt:
             self.settled = time.monotonic()
-        return cut
+        return sent.more_waits
 
     def rewind(self, size: int) -> None:
-        """Redis has only this much. What it lost is sent again, if it is still here."""
-        self._acknowledged, self._told = size, None
-        if (has := size - self._kept_from) >= 0:
+        """Redis has only `size` bytes. What it lost is sent again, if it is still here."""
+        self._acknowledged, self._redis_knows = size, None
+        if (survived := size - self._kept_from) >= 0:
             kept = b"".join(self._kept)
-            self._kept, self._output[:0] = [kept[:has]], kept[has:]
+            self._kept, self._output[:0] = [kept[:survived]], kept[survived:]
             return
         if self.task:
             self.task.cancel()
-        self._kept, self._output, self._cuts, self._kept_from = [], bytearray(), [], size
-        self.ending = AttemptResult("failed", "Redis lost more of its output than the worker had kept")
+        self._kept, self._output, self._boundaries, self._kept_from = [], bytearray(), [], size
+        self.result = AttemptResult("failed", "Redis lost more of its output than the worker had kept")
 
     def trim(self, keep: int) -> None:
         """Lets go of acknowledged output beyond the last `keep` bytes."""
@@ -137,4 +186,11 @@ class Attempt:
             dropped += 1
         if dropped:
             del self._kept[:dropped]
-            self._cuts = [cut for cut in self._cuts if cut.offset > self._kept_from]
+            for by_offset in (self._boundaries, self._token_ids, self._checkpoints):
+                del by_offset[: bisect.bisect(by_offset, self._kept_from, key=itemgetter(0))]
+
+
+def _between(by_offset: list[tuple[int, T]], start: int, end: int) -> list[T]:
+    """The items that belong to the output after `start`, up to `end`."""
+    first = bisect.bisect(by_offset, start, key=itemgetter(0))
+    return [item for offset, item in by_offset[first:] if offset <= end]

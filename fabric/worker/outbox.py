@@ -35,11 +35,11 @@ class Outbox:
         self._released = 0.0
         self._wake = asyncio.Event()
 
-    def post(self, attempt: Attempt) -> None:
+    def flush_now(self, attempt: Attempt) -> None:
         self._pending[attempt] = None
         self._wake.set()
 
-    def post_soon(self, attempt: Attempt) -> None:
+    def flush_soon(self, attempt: Attempt) -> None:
         self._gathering[attempt] = None
         if not self._timer:
             due = self._released + min(self._max_delay, len(self._active) / _PIECES_PER_SECOND)
@@ -89,7 +89,7 @@ class Outbox:
                 elif has is not None:
                     attempt.rewind(has)
                     self._pending[attempt] = None
-                elif attempt.applied():
+                elif attempt.acknowledge():
                     self._pending[attempt] = None
                 elif attempt.settled:
                     self._on_over(attempt)

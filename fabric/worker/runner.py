@@ -61,7 +61,7 @@ class Runner:
             self._take(job, token)
         for token in self.active.keys() - assigned.keys():
             if not self.active[token].starting:
-                self.outbox.post(self.active[token])
+                self.outbox.flush_now(self.active[token])
 
         long_ago = time.monotonic() - _KEPT_AFTER_END
         self._ended = {t: a for t, a in self._ended.items() if t in assigned or (a.settled or 0) > long_ago}
@@ -73,7 +73,7 @@ class Runner:
         """Redis may have lost output that readers have. Until it is back, their jobs cannot move."""
         for attempt in self.active.values():
             if not attempt.starting:
-                self.outbox.post(attempt)
+                self.outbox.flush_now(attempt)
 
     def tokens(self) -> int:
         """Output so far, over all attempts ever."""
@@ -89,9 +89,9 @@ class Runner:
 
     def _take(self, job: str, token: str, brief: InlineJob | None = None) -> None:
         if attempt := self.active.get(token):
-            attempt.ordered = True
+            attempt.commanded = True
         elif attempt := self._ended.get(token):  # Redis may have lost its end
-            self.outbox.post(attempt)
+            self.outbox.flush_now(attempt)
         else:
             attempt = self.active[token] = Attempt(job, token, self._offer.role == "prefill", self.outbox)
             attempt.task = asyncio.create_task(self._run(attempt, brief))
@@ -106,8 +106,8 @@ class Runner:
         try:
             if brief:
                 return await self._perform(attempt, consumer.assignment(brief))
-            while attempt.ordered:
-                attempt.ordered = False
+            while attempt.commanded:
+                attempt.commanded = False
                 if assignment := await self._starts.put((attempt.job, attempt.token)):
                     return await self._perform(attempt, assignment)
         except FabricError:  # the next heartbeat brings it back, if it is still ours
@@ -120,7 +120,7 @@ class Runner:
     async def _perform(self, attempt: Attempt, assignment: Assignment) -> None:
         spec, began, ending = assignment.spec, time.monotonic(), None
         call = await self._prepare(attempt, assignment)
-        attempt.go_on_from(assignment.circumstances.base)
+        attempt.start_at(assignment.circumstances.base)
         try:
             if call is None:
                 ending = AttemptResult(
@@ -154,7 +154,7 @@ class Runner:
         spec, circumstances, body, handoff = assignment
         if body is None:
             body = await self._shard.body(attempt.job, spec.volume)
-        delivered = await consumer.delivered(self._shard, attempt.job, attempt.token, circumstances.base)
+        delivered = await consumer.delivered(self._shard, attempt.job, circumstances)
         if body is None or delivered is None:
             return None
         role, pair = self._offer.role, circumstances.pair
@@ -162,7 +162,7 @@ class Runner:
         return Call(
             request=spec.request(body),
             engine_model=self._offer.engine_name(spec.model),
-            delivered=delivered,
+            delivered=delivered.tail,
             hold=spec.hold,
             leg=Leg(role, attempt.token, pair["prefill"], pair["decode"], handoff)
             if pair and role != "mixed"

@@ -26,7 +26,7 @@ class AttemptStats:
         return self._pace if time.monotonic() - self._measured < _PACE_FORGOTTEN else None
 
     def record(self, attempt: Attempt, assignment: Assignment, began: float) -> None:
-        spec, circumstances, ending = assignment.spec, assignment.circumstances, attempt.ending
+        spec, circumstances, ending = assignment.spec, assignment.circumstances, attempt.result
         now, outcome = time.monotonic(), ending.kind if ending else "stopped"
         first_output = attempt.first_output if attempt.streamed else None
         tokens = attempt.tokens if attempt.streamed or not ending else ending.output_tokens

@@ -1,6 +1,7 @@
 """Which worker gets a job."""
 
 import collections
+import json
 
 from fabric.bus import consumer
 from tests.support import eventually
@@ -139,14 +140,40 @@ async def test_half_an_answer_waits_for_a_worker_that_can_continue_it(stage):
     assert await stage.where(job) == "able"
 
 
-async def test_jobs_that_each_lost_two_engines_run_apart(stage):
-    jobs = [await stage.submit(max_attempts=5) for _ in range(2)]
-    for _ in range(2):
-        doomed = await stage.worker(capacity=2)
+async def crash_engines(stage, jobs, times):
+    for _ in range(times):
+        doomed = await stage.worker(capacity=len(jobs))
         doomed.pulse.state = "unhealthy"
         for job in jobs:
             await doomed.write(job, kind="crashed")
+
+
+async def stop_slow_start(stage, worker):
+    """Keeps the worker at one suspect, however long the test takes."""
+    key, call = f"{stage.shard.prefix}workers", stage.shard.link.call
+    record = json.loads(await call("HGET", key, worker.id))
+    await call(
+        "HSET", key, worker.id, json.dumps(record | {"first_suspect": record["first_suspect"] + 10**6})
+    )
+
+
+async def test_jobs_go_on_together_after_the_whole_fleet_restarts(stage):
+    jobs = [await stage.submit() for _ in range(8)]
+    await crash_engines(stage, jobs, 2)
+    assert (await (await stage.worker(capacity=8)).jobs()).keys() == set(jobs)
+
+
+async def test_a_job_that_crashes_every_engine_alone_gets_no_free_attempt(stage):
+    job = await stage.submit()
+    await crash_engines(stage, [job], 3)
+    assert await stage.where(job) == "failed"
+
+
+async def test_jobs_that_lost_three_engines_together_run_apart_with_an_attempt_left(stage):
+    jobs = [await stage.submit() for _ in range(2)]
+    await crash_engines(stage, jobs, 3)
     survivor = await stage.worker(capacity=3)
+    await stop_slow_start(stage, survivor)
     innocent = await stage.submit()
     assert (await survivor.jobs()).keys() == {jobs[0], innocent}
     assert await survivor.work_through() == [jobs[0], innocent, jobs[1]]
@@ -170,11 +197,7 @@ async def test_a_retry_does_not_hold_out_for_a_worker_that_cannot_continue_it(st
 
 async def test_a_crowd_of_such_jobs_holds_up_no_other_retry(stage):
     jobs = [await stage.submit() for _ in range(40)]
-    for _ in range(2):
-        doomed = await stage.worker(capacity=40)
-        doomed.pulse.state = "unhealthy"
-        for job in jobs:
-            await doomed.write(job, kind="crashed")
+    await crash_engines(stage, jobs, 3)
     leaving, innocent = await stage.worker(capacity=2), await stage.submit()
     await consumer.depart(stage.shard, leaving.id)
     assert (await (await stage.worker(capacity=3)).jobs()).keys() == {jobs[0], innocent}

@@ -161,7 +161,7 @@ class Output:
     data: bytes = b""
     resume: str = "restart"
     tokens: int = 0
-    closing: object = field(default=bytes, compare=False)
+    trailer: object = field(default=bytes, compare=False)
     ending: AttemptResult | None = None
     writes: list = field(default_factory=list, compare=False)
 
@@ -172,7 +172,7 @@ class Output:
     def write(self, data, resume, tokens):
         assert self.head
         self.data, self.resume, self.tokens = self.data + data, resume, self.tokens + tokens
-        self.writes.append((data, resume, self.closing()))
+        self.writes.append((data, resume, self.trailer()))
 
     @property
     def kind(self):

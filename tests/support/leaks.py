@@ -9,7 +9,7 @@ from fabric.core.session import Session
 from tests.support.waiting import PATIENCE
 
 LASTING = {"shard", "shards"}  # its settings, and the list of shards
-EXPIRING = {"job", "out", "body", "once", "warm", "models"}
+EXPIRING = {"job", "out", "body", "once", "warm", "responses", "models"}
 INDEX_OF_EXPIRING = {"kept"}
 
 

@@ -105,7 +105,7 @@ class Puppet:
         assert await self.flush(job, attempt, offset, data, news) is None
 
     async def flush(self, job, attempt, offset, data, news=None):
-        update = (job, attempt, offset, data, msgspec.json.encode(news) if news else b"", b"", b"")
+        update = (job, attempt, offset, data, b"", msgspec.json.encode(news) if news else b"", b"", b"")
         return (await consumer.flush(self._shard, self.id, [update])).get(0)
 
     async def end(self, job, kind="done"):

@@ -22,7 +22,7 @@ def flush(attempt, stored):
         attempt.rewind(len(stored))
         return True
     stored += data[len(stored) - offset :]
-    return attempt.applied()
+    return attempt.acknowledge()
 
 
 @pytest.mark.parametrize("seed", range(10))
@@ -53,4 +53,4 @@ def test_only_what_was_kept_can_be_sent_again(survives, recovers):
     del stored[survives:]
     while flush(attempt, stored):
         pass
-    assert (stored, attempt.ending is None) == (whole if recovers else whole[:survives], recovers)
+    assert (stored, attempt.result is None) == (whole if recovers else whole[:survives], recovers)

@@ -1,21 +1,22 @@
 #!lua flags=allow-oom
 -- A worker's new output for all its jobs, and the end of any attempts that have ended.
 -- params: worker
--- bytes:  job, attempt, offset, data, news, head, refusal, for each attempt. The last three are
---         mostly empty. News is JSON: see `News` in fabric/bus/schema.py.
+-- bytes:  job, attempt, offset, data, token ids, news, head, refusal, for each attempt. The last
+--         four are mostly empty. News is JSON: see `News` in fabric/bus/schema.py.
 -- reply:  {index from 0, size} for each that was not applied: the size that the server has, if that
 --         is less than the offset, or -1 if the attempt is not the job's current one.
 --#include output
 
 local REFUSED = -1
+local RESPONSES_KEPT = 24 * 3600 * 1000
 
 local endings = {}
 
-local function flush(id, attempt, offset, data, news, head, refusal)
+local function flush(id, attempt, offset, data, token_ids, news, head, refusal)
   local job = news == '' and Job.peek(id) or Job.get(id)
   if not job or job.attempt ~= attempt then return REFUSED end
   if offset > job.size then return job.size end
-  if news == '' then return Output.append(job, offset, data) end
+  if news == '' then return Output.append(job, offset, data, token_ids) end
 
   local state = job.state
   news = cjson.decode(news)
@@ -24,17 +25,27 @@ local function flush(id, attempt, offset, data, news, head, refusal)
   Job.start(job) -- Redis may have lost its start
   if not news.prefill then
     if news.head then call('HSET', job.key, 'head', head) end
-    if news.resume and offset + #data >= job.size then state.resume, state.closing = news.resume, news.closing end
-    Output.append(job, offset, data, news.head)
+    if news.resume and offset + #data >= job.size then
+      state.resume, state.needs, state.closing = news.resume, news.needs, news.closing
+    end
+    if news.model then state.model = news.model end
+    for _, checkpoint in ipairs(news.checkpoints or {}) do
+      call('HSET', job.key, string.format('checkpoint:%d', checkpoint.start), cjson.encode(checkpoint))
+    end
+    if news.response then
+      local response, engine = unpack(news.response)
+      RotatingHash(P .. 'responses').set({ response, params.worker .. ' ' .. engine }, RESPONSES_KEPT)
+    end
+    Output.append(job, offset, data, token_ids, news.head)
   end
   Job.save(job)
   if news.kind then endings[#endings + 1] = { job, news, data } end
 end
 
 local unapplied = {}
-for i = 2, #ARGV, 7 do
-  local size = flush(ARGV[i], ARGV[i + 1], tonumber(ARGV[i + 2]), ARGV[i + 3], ARGV[i + 4], ARGV[i + 5], ARGV[i + 6])
-  if size then unapplied[#unapplied + 1] = { (i - 2) / 7, size } end
+for i = 2, #ARGV, 8 do
+  local size = flush(ARGV[i], ARGV[i + 1], tonumber(ARGV[i + 2]), unpack(ARGV, i + 3, i + 7))
+  if size then unapplied[#unapplied + 1] = { (i - 2) / 8, size } end
 end
 
 -- Most calls end no attempt, and merely defining the dispatcher would double their cost.

@@ -26,6 +26,7 @@ if ARGV[2] then
     or { id = id, running = 0, volume = 0, suspects = 0, requests = 0, succeeded = 0, failed = 0, seconds = 0 }
   worker.name, worker.provider, worker.role = profile.name, profile.provider, profile.role
   worker.capacity, worker.swaps = profile.capacity, profile.loaded ~= cjson.null
+  worker.engine = profile.engine
   call('HSET', P .. 'profiles', id, ARGV[2])
   Pool.enrol(id, profile)
   advertise(profile)

@@ -28,6 +28,7 @@ local function start(job, attempt)
     cjson.encode({
       waited = (state.started - state.submitted) / 1000, submitted = state.submitted / 1000,
       began = state.began / 1000, setbacks = state.setbacks, base = state.base, pair = state.pair,
+      model = state.model,
     }),
     call('STRLEN', body) <= INLINE and call('GET', body),
     state.pair and call('HGET', job.key, 'handoff') or '',

@@ -39,7 +39,7 @@ class Call(Struct, kw_only=True):
 class Sink(Protocol):
     """Where an attempt's output goes. It is called from the socket's callback, so it must not block."""
 
-    closing: Callable[[], bytes]
+    trailer: Callable[[], bytes]
     """After a write that says "finished", gives the events that the answer would lack, were it the last."""
 
     def begin(self, head: Head) -> None:

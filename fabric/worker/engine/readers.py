@@ -39,7 +39,7 @@ class Outlet:
 
     def foresee(self, closing: Callable[[], bytes]) -> None:
         """What must follow a finished answer, should the worker not live to send it."""
-        self._sink.closing = closing
+        self._sink.trailer = closing
 
     def close(self, data: bytes = b"", resume: Resume = "finished", tokens: int = 0) -> None:
         """The reply is whole: all that was kept goes out with `data`, in one write."""

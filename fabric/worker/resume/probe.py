@@ -135,7 +135,7 @@ def declared(mode: Mode, provider: str, route: str) -> Style | None:
 class _Listener:
     def __init__(self) -> None:
         self.answer = answer.Answer()
-        self.closing: Callable[[], bytes] = bytes
+        self.trailer: Callable[[], bytes] = bytes
 
     def begin(self, head: Head) -> None:
         pass

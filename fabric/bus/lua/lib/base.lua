@@ -67,6 +67,28 @@ local function Records(key)
   return records
 end
 
+-- A hash that is bounded with no upkeep: when KEY is full it replaces KEY:old, and both expire.
+local function RotatingHash(key)
+  local hash, old, most_fields = {}, key .. ':old', 100000
+
+  function hash.get(fields)
+    local values, older = call('HMGET', key, unpack(fields)), call('HMGET', old, unpack(fields))
+    for i = 1, #fields do values[i] = values[i] or older[i] end
+    return values
+  end
+
+  function hash.set(fields_and_values, lifetime)
+    if call('HLEN', key) >= most_fields then
+      call('UNLINK', old)
+      call('RENAME', key, old)
+    end
+    call('HSET', key, unpack(fields_and_values))
+    call('PEXPIRE', key, lifetime)
+  end
+
+  return hash
+end
+
 local function subscribed(channel)
   return call('PUBSUB', 'SHARDNUMSUB', channel)[2] > 0
 end

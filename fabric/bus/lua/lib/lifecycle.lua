@@ -135,10 +135,10 @@ function Life.finish_unless_resumable(job, reason, out_of_attempts, ending)
   if state.resume == 'finished' then
     local attempt = job.attempt
     job.attempt = stamp() .. '0000' -- these are not the worker's bytes, of which a reader may have more
-    Output.append(job, job.size, state.closing or '')
+    Output.append(job, job.size, state.closing or '', '')
     job.attempt = attempt
     Life.finish(job, 'done', '', '', ending)
-  elseif state.resume == 'never' or (out_of_attempts and state.resume ~= 'restart') then
+  elseif (state.resume == 'never' and not state.needs) or (out_of_attempts and state.resume ~= 'restart') then
     local why = out_of_attempts and 'no attempts are left' or 'what was delivered cannot be continued'
     reason = 'The answer broke off (' .. reason .. ') and ' .. why .. '. Send the request again.'
     Life.finish(job, 'failed', 'stream_interrupted', reason, ending)
@@ -152,7 +152,10 @@ end
 -- The attempt failed on worker `culprit`. `ending.kind` says how: see `Ending` in fabric/jobs.py.
 function Life.fail(job, culprit, ending)
   local state = job.state
-  local blamed = state.counted and ending.kind ~= 'unreachable'
+  -- Suspects first run side by side. If the engine crashes again, any of them may be the cause, so
+  -- that attempt is free, and from then on they run apart.
+  local crowded = ending.kind == 'crashed' and state.crashes == 2 and (Worker.get(culprit).crowded or 0) >= state.began
+  local blamed = state.counted and ending.kind ~= 'unreachable' and not crowded
   local out_of_attempts = blamed and state.attempts >= job.spec.max_attempts
   if Life.finish_unless_resumable(job, ending.reason, out_of_attempts, ending) then return end
 

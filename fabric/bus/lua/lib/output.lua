@@ -27,11 +27,15 @@ function Output.announce(job, offset, data, head, outcome)
 end
 
 -- Appends what is new in `data`, which starts at `offset`, no later than the output's end.
-function Output.append(job, offset, data, head)
+function Output.append(job, offset, data, token_ids, head)
   local stop, out = offset + #data, P .. 'out:' .. job.id
   if stop <= job.size then return end
   if offset < job.size then data = string.sub(data, job.size - offset + 1) end
-  call('XADD', out, string.format('%d-0', stop), job.attempt, data)
+  if token_ids == '' then
+    call('XADD', out, string.format('%d-0', stop), job.attempt, data)
+  else
+    call('XADD', out, string.format('%d-0', stop), job.attempt, data, 'token_ids', token_ids)
+  end
   call('HSET', job.key, 'size', string.format('%d', stop))
   if job.size == 0 then call('PEXPIREAT', out, Job.horizon(Job.get(job.id))) end
   Output.announce(job, job.size, data, head)

@@ -6,22 +6,38 @@ local Placement = {}
 local SHUN = 5000 -- how long past its backoff a retry holds out for a worker that has not failed it
 local WARM_WAITERS = 16 -- per pool; each is looked at on every dispatch
 
-local ABILITY = { yes = 2, unknown = 1, no = 0 }
-function Placement.ability_to_continue(job, worker)
-  local models, model = Profile.get(worker.id).continuation, job.spec.model
-  return ABILITY[(models[model] or models[model .. ':latest'] or {})[job.spec.route] or 'no']
+local SUSPECTS_DOUBLE = 2000
+
+local ABILITY = { yes = 3, unknown = 2, ['best-effort'] = 2, no = 1, other_weights = 0 }
+
+local function of_model(by_model, model)
+  return by_model and (by_model[model] or by_model[model .. ':latest'])
 end
 
-function Placement.must_continue(job)
-  return job.state.resume == 'continue' or job.state.resume == 'either'
+-- How surely this worker could continue the job's partial answer.
+function Placement.ability_to_continue(job, worker)
+  local profile, model, state = Profile.get(worker.id), job.spec.model, job.state
+  if state.model and of_model(profile.weights, model) ~= state.model.weights then return ABILITY.other_weights end
+  if state.resume == 'continue' or state.resume == 'either' then
+    return ABILITY[(of_model(profile.continuation, model) or {})[job.spec.route] or 'no']
+  end
+  local resumes, ability = of_model(profile.resumes, model) or {}, state.needs and ABILITY.yes or ABILITY.no
+  for _, need in ipairs(state.needs or {}) do ability = math.min(ability, ABILITY[resumes[need] or 'no']) end
+  return ability
+end
+
+function Placement.has_output(job)
+  return job.state.resume ~= 'restart'
 end
 
 local function failed_it(job, worker)
   return job.state.failed_on and job.state.failed_on[worker.id]
 end
 
-local function unable(job, worker)
-  return Placement.must_continue(job) and Placement.ability_to_continue(job, worker) == ABILITY.no
+-- Whether `other` is no worse a place to resume the job than `worker`, counting "may be able" as able.
+local function as_able(job, other, worker)
+  if not Placement.has_output(job) then return true end
+  return Placement.ability_to_continue(job, other) >= math.min(Placement.ability_to_continue(job, worker), ABILITY.unknown)
 end
 
 -- A job runs on a worker only if all three of these rules allow it.
@@ -32,23 +48,25 @@ local function retries_back_off(job, worker)
   if not state.failed_on then return true end
   if not failed_it(job, worker) then return state.streak == 1 or now >= state.retry_at end
   return now >= state.retry_at + SHUN or now >= state.retry_at and not Pool.has(job.spec.pool, function(other)
-    return not failed_it(job, other) and (unable(job, worker) or not unable(job, other))
+    return not failed_it(job, other) and as_able(job, other, worker)
   end)
 end
 
 -- Half an answer goes to a worker as able to continue it as any in the pool. One that may be able
 -- goes before one that is able but has failed the job.
 local function answers_go_on(job, worker)
-  if not Placement.must_continue(job) then return true end
+  if not Placement.has_output(job) then return true end
   local ability = Placement.ability_to_continue(job, worker)
   return ability == ABILITY.yes or not Pool.has(job.spec.pool, function(other)
-    return Placement.ability_to_continue(job, other) > ability and (ability == ABILITY.no or not failed_it(job, other))
+    return Placement.ability_to_continue(job, other) > ability and (ability <= ABILITY.no or not failed_it(job, other))
   end)
 end
 
--- A job that has lost two engines may be what kills them, or a bystander. Kept apart, they show which.
+-- A job that has lost three engines may be what kills them, or a bystander. Kept apart, they show
+-- which. A worker whose engine survives its first suspect takes twice as many every few seconds.
 local function suspects_keep_apart(job, worker)
-  return not (job.state.suspect and worker.suspects > 0)
+  if (job.state.crashes or 0) < 3 or worker.suspects == 0 then return true end
+  return worker.suspects < 2 ^ math.floor((now - (worker.first_suspect or now)) / SUSPECTS_DOUBLE)
 end
 
 local function allows(job, worker)

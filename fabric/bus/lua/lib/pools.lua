@@ -20,7 +20,8 @@ end
 local function fits(profile, needs)
   local model, route = needs[1], needs[2]
   for i = 3, #needs do
-    if not contains(profile.capabilities, needs[i]) then return false end
+    local is_the_engine = needs[i] == 'engine=' .. (profile.engine or '')
+    if not (is_the_engine or contains(profile.capabilities, needs[i])) then return false end
   end
   return contains(profile.routes, route)
     and (contains(profile.models, model) or contains(profile.models, model .. ':latest'))

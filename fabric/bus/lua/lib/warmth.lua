@@ -9,15 +9,15 @@
 --#include workers
 
 local Warmth = {}
-local MARKS_KEPT, WARM_FOR = 100000, 600000
+local WARM_FOR = 600000
 
 -- The worker with the longest prefix of this job's prompt, and whether the prefix is the job's own.
 function Warmth.find(job)
   local marks = job.spec.marks
   if not marks then return nil end
-  local new, old = call('HMGET', P .. 'warm', unpack(marks)), call('HMGET', P .. 'warm:old', unpack(marks))
+  local found = RotatingHash(P .. 'warm').get(marks)
   for i = #marks, 1, -1 do
-    local id, whole = string.match(new[i] or old[i] or '', '^(%w+)(%+?)$')
+    local id, whole = string.match(found[i] or '', '^(%w+)(%+?)$')
     if id then return Worker.get(id), job.spec.session or (whole == '+' and i < #marks) end
   end
 end
@@ -28,10 +28,5 @@ function Warmth.note(job, worker)
   for i, mark in ipairs(marks) do
     fields[2 * i - 1], fields[2 * i] = mark, i == #marks and worker.id .. '+' or worker.id
   end
-  if call('HLEN', P .. 'warm') >= MARKS_KEPT then
-    call('UNLINK', P .. 'warm:old')
-    call('RENAME', P .. 'warm', P .. 'warm:old')
-  end
-  call('HSET', P .. 'warm', unpack(fields))
-  call('PEXPIRE', P .. 'warm', WARM_FOR)
+  RotatingHash(P .. 'warm').set(fields, WARM_FOR)
 end

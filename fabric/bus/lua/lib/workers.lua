@@ -74,7 +74,10 @@ end
 function Worker.occupy(worker, job, change)
   worker.running = worker.running + change
   worker.volume = worker.volume + change * job.spec.volume
-  if job.state.suspect then worker.suspects = worker.suspects + change end
+  if job.state.suspect then
+    worker.suspects = worker.suspects + change
+    if change > 0 then worker[worker.suspects == 1 and 'first_suspect' or 'crowded'] = now end
+  end
   if change > 0 then
     worker.requests, worker.last = worker.requests + 1, stamp()
     call('HSET', P .. 'running:' .. worker.id, job.id, job.attempt)

@@ -10,8 +10,7 @@ local VICTIMS_COMPARED = 16
 
 -- A replay might not repeat the text, so a job moves only with no output or by continuing.
 local function can_move(job, worker)
-  return job.state.resume == 'restart'
-    or Placement.must_continue(job) and Placement.ability_to_continue(job, worker) == ABILITY.yes
+  return not Placement.has_output(job) or Placement.ability_to_continue(job, worker) == ABILITY.yes
 end
 
 -- The worker's job that has least to lose, among those below this priority that can move.
@@ -20,7 +19,7 @@ local function victim_on(worker, priority)
   for _, stake in ipairs(call('ZRANGE', key, '-inf', below, 'BYSCORE', 'LIMIT', 0, STEPS)) do
     local job = Job.get(string.sub(stake, 14))
     if can_move(job, worker) then return job end
-    local may_yet = Placement.must_continue(job) and Placement.ability_to_continue(job, worker) == ABILITY.unknown
+    local may_yet = Placement.ability_to_continue(job, worker) == ABILITY.unknown
     if not may_yet then Life.set_preemptible(job, false) end
   end
 end

@@ -2,6 +2,8 @@
 
 import asyncio
 import contextlib
+import logging
+import re
 import time
 from collections.abc import Sequence
 from typing import Any
@@ -10,6 +12,8 @@ from redis import exceptions
 
 from fabric.bus.address import Address, Node
 from fabric.bus.connection import Argument, RedisConnection, pack
+from fabric.bus.errors import BusRefused as BusRefused
+from fabric.bus.errors import RateLimitedLog, ScriptError, TooFewReplicas
 from fabric.bus.keys import slot_of
 from fabric.bus.scripts import Script
 from fabric.bus.topology import Locator
@@ -29,14 +33,8 @@ _PASSING = (  # ASK and TRYAGAIN are waited out, not followed: a shard moves who
     exceptions.ClusterDownError,
     OSError,
 )
-
-
-class BusRefused(BusUnavailable):
-    """Redis answered, and trying again will not change its answer."""
-
-
-class TooFewReplicas(BusUnavailable):
-    """The write was made, but not enough replicas have confirmed it."""
+_IN_SCRIPT = re.compile(r"user_script:\d+")
+_DENIED = re.compile(r"ACL failure|The user executing|no permissions", re.IGNORECASE)
 
 
 class RedisPool:
@@ -51,6 +49,7 @@ class RedisPool:
         self._locator = Locator(address, slot_of(tag))
         self._idle: list[RedisConnection] = []
         self._era = 0  # connections of an earlier one may lead to a former primary
+        self._log = RateLimitedLog(logging.getLogger(__name__))
         self._turns = asyncio.Semaphore(_CONNECTIONS)
         self._followed = time.monotonic() if address.kind == "sentinel" else None
         self._down_since: float | None = -address.patience  # so the first failure is reported at once
@@ -65,9 +64,9 @@ class RedisPool:
         """Runs a script, and then waits until this many replicas have its writes."""
         rest = (len(keys), *keys, *args)
         try:
-            return await self._persist(pack((b"EVALSHA", script.sha, *rest)), 0, replicas)
+            return await self._persist(pack((b"EVALSHA", script.sha, *rest)), 0, replicas, script.name)
         except exceptions.NoScriptError:
-            return await self._persist(pack((b"EVAL", script.text, *rest)), 0, replicas)
+            return await self._persist(pack((b"EVAL", script.text, *rest)), 0, replicas, script.name)
 
     async def connect(self) -> RedisConnection:
         """A new connection to the primary."""
@@ -94,7 +93,7 @@ class RedisPool:
         for wire in idle:
             await wire.close()
 
-    async def _persist(self, packed: bytes, expect: int, replicas: int) -> Any:
+    async def _persist(self, packed: bytes, expect: int, replicas: int, script: str = "") -> Any:
         pause, timeout = 0.0, REPLY_TIMEOUT + (len(packed) + expect) / _SLOWEST_TRANSFER
         if self._followed is not None and time.monotonic() > self._followed + _SENTINELS_BELIEVED:
             await self.follow_sentinels()
@@ -105,7 +104,7 @@ class RedisPool:
             except exceptions.NoScriptError:
                 raise
             except (exceptions.RedisError, OSError) as error:
-                await self._recover(error)
+                await self._recover(error, script)
                 await asyncio.sleep(pause)
                 pause = min(2 * pause + 0.01, 0.2)
             else:
@@ -130,7 +129,7 @@ class RedisPool:
             else:
                 await wire.close()
 
-    async def _recover(self, error: Exception) -> None:
+    async def _recover(self, error: Exception, script: str) -> None:
         """Gets ready to try again, or raises what the caller should see."""
         where = f"Redis at {self.address.shown}"
         moved = isinstance(error, exceptions.MovedError)
@@ -141,6 +140,10 @@ class RedisPool:
         if moved and self.address.kind != "cluster":
             raise BusRefused(f"{where} is part of a Cluster. Use a redis+cluster:// URL.") from None
         if not isinstance(error, _PASSING):
+            if script and _IN_SCRIPT.search(str(error)) and not _DENIED.search(str(error)):
+                # Logged here, since most callers are background tasks that can only carry on.
+                self._log.error("The script %s failed in Redis: %.300r", script, str(error), key=script)
+                raise ScriptError(f"The script {script} failed in Redis: {error!s:.300}") from None
             raise BusRefused(f"{where} refused a call: {error}") from None
 
         await self.reset(error.node_addr if isinstance(error, exceptions.MovedError) and error.host else None)

@@ -11,8 +11,8 @@ from redis.asyncio import Redis, RedisCluster
 from fabric import tracing
 from fabric.bus import Bus, admin, producer
 from fabric.bus.batcher import Batcher
+from fabric.bus.errors import TooFewReplicas
 from fabric.bus.keys import new_job_id, shard_of
-from fabric.bus.pool import TooFewReplicas
 from fabric.bus.schema import Submission
 from fabric.core.feed import Feed, parse_cursor
 from fabric.core.inbox import Inbox, not_found

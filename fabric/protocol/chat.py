@@ -9,8 +9,8 @@ import msgspec
 from msgspec import Struct
 
 from fabric.protocol import sse
-from fabric.protocol.base import ApiFormat
-from fabric.protocol.json import Json, as_object, as_objects, as_string, loads, without_nulls
+from fabric.protocol.base import ApiFormat, error_type
+from fabric.protocol.json import Json, as_object, as_objects, as_string, loads, loads_object, without_nulls
 from fabric.protocol.usage import ChatUsage
 
 
@@ -191,6 +191,20 @@ class ChatAccumulator:
             if isinstance(entries, list):
                 kept = self.logprobs[name] = kept or []
                 kept += entries
+
+
+def parse_error(status: int, body: bytes) -> Json:
+    """OpenAI's error object, from an error body in any of the shapes that engines use."""
+    document = loads_object(sse.payload(body) or body)
+    error = document.get("error") or document
+    fields = as_object(error)
+    message = as_string(error) or as_string(fields.get("message")) or body.decode(errors="replace").strip()
+    return {
+        "message": message or f"The engine answered with status {status}",
+        "type": error_type(status),
+        "param": as_string(fields.get("param")) or None,
+        "code": as_string(fields.get("code")) or None,
+    }
 
 
 class ChatApi(ApiFormat):

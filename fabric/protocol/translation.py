@@ -37,6 +37,11 @@ class EventStream(ABC):
     ended: bool
     resumable: bool
     """Whether a chat prefix of `reasoning` and then `text` stands for all the output so far."""
+    completes_at_limit = False
+    """Set it to end a Responses stream with `response.completed` even at the token limit.
+
+    llama.cpp and Ollama do that, so their users may not handle `response.incomplete`.
+    """
 
     @property
     @abstractmethod

@@ -4,13 +4,35 @@ import re
 from collections.abc import Iterator
 
 from fabric.protocol.base import TypedApiFormat
-from fabric.protocol.json import Json
-from fabric.protocol.translation import encode_event
+from fabric.protocol.chat import parse_error
+from fabric.protocol.json import Json, as_object
+from fabric.protocol.responses.request import to_chat
+from fabric.protocol.responses.stream import ResponsesStream
+from fabric.protocol.translation import EventStream, Translation, encode_event
 
 _SEQUENCE_NUMBER = re.compile(rb'"sequence_number": ?(\d{1,18})')
 
 
+class ResponsesTranslation(Translation):
+    def chat_request(self, request: Json) -> Json:
+        return to_chat(request)
+
+    def reply(self, request: Json, chat_reply: Json) -> Json:
+        stream = self.stream(request)
+        stream.translate(chat_reply)
+        closing, _ = stream.finish()[-1]
+        return as_object(closing["response"])
+
+    def error(self, status: int, chat_error: bytes) -> Json:
+        return {"error": parse_error(status, chat_error)}
+
+    def stream(self, request: Json) -> EventStream:
+        return ResponsesStream(request)
+
+
 class ResponsesApi(TypedApiFormat):
+    translation = ResponsesTranslation()
+
     def _fold(self, events: Iterator[Json]) -> Json:
         """The closing event holds the whole response."""
         response: Json = {}

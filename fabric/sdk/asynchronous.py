@@ -1,4 +1,4 @@
-"""The SDK's one implementation."""
+"""The async client. The blocking one in `blocking.py` hands its work to this."""
 
 import asyncio
 import contextlib
@@ -14,20 +14,21 @@ from fabric.sdk import bodies
 from fabric.sdk.bodies import Prompt
 from fabric.sdk.mapping import AsyncMap
 from fabric.sdk.results import Embeddings, Result, decode
-from fabric.sdk.sessions import Sessions
+from fabric.sdk.sessions import SessionPerLoop
 from fabric.sdk.streams import AsyncByteStream, AsyncStream
 
 if TYPE_CHECKING:
     from redis.asyncio import Redis
 
-LAST_LOOK_SECONDS = 1
+STATUS_SECONDS = 1
+"""How long a `result` that has timed out waits for the job's status, to say why."""
 
 
 class AsyncJob:
     """A job by its id. Nothing but `cancel` cancels it, and any number of readers may follow it."""
 
-    def __init__(self, callers: Sessions, id: str) -> None:
-        self._callers = callers
+    def __init__(self, sessions: SessionPerLoop, id: str) -> None:
+        self._sessions = sessions
         self.id = id
 
     def __repr__(self) -> str:
@@ -39,7 +40,7 @@ class AsyncJob:
             raise InvalidRequest(
                 f"after must be a chunk's cursor, not {type(after).__name__}", job_id=self.id
             )
-        follow = partial(self._callers.follow, self.id, after)
+        follow = partial(self._sessions.follow, self.id, after)
         return AsyncStream(follow, reread=self.result, partial=after is not None)
 
     async def result(self, timeout: float | None = None) -> Result:
@@ -51,7 +52,7 @@ class AsyncJob:
                 return await self.stream().result()
         where = "Redis does not answer"
         with contextlib.suppress(TimeoutError, BusUnavailable):
-            async with asyncio.timeout(LAST_LOOK_SECONDS):
+            async with asyncio.timeout(STATUS_SECONDS):
                 status = await self.status()
                 where = f"the job is {status.state}"
                 if status.waiting_for:
@@ -62,13 +63,13 @@ class AsyncJob:
 
     async def status(self) -> JobStatus:
         """Where it stands. `state` is queued, running, done, failed or cancelled."""
-        return await self._callers.current.status(self.id)
+        return await self._sessions.current.status(self.id)
 
     async def cancel(self, reason: str | None = None) -> JobStatus:
         """Ends it and frees its slot; readers get JobCancelled with the reason. No effect once it ended."""
         if not (isinstance(reason, str | None) and bodies.encode(reason)):
             raise InvalidRequest(f"reason must be a string, not {type(reason).__name__}", job_id=self.id)
-        return await self._callers.current.cancel(self.id, reason or "")
+        return await self._sessions.current.cancel(self.id, reason or "")
 
 
 class AsyncClient:
@@ -104,7 +105,7 @@ class AsyncClient:
         bodies.job_options(defaults)
         self._defaults = defaults
         self._borrowed = isinstance(where, Session)
-        self._callers = Sessions(
+        self._sessions = SessionPerLoop(
             lambda: where if isinstance(where, Session) else Session(where, name=name, max_body=max_body)
         )
 
@@ -117,7 +118,7 @@ class AsyncClient:
     async def aclose(self) -> None:
         """Cancels its attached jobs and disconnects. Submitted jobs go on."""
         if not self._borrowed:
-            await self._callers.aclose()
+            await self._sessions.aclose()
 
     close = aclose
 
@@ -143,7 +144,7 @@ class AsyncClient:
         """
         options, fields = bodies.split(keywords, self._defaults)
         request = bodies.chat(prompt, model, fields, streamed=False, system=system, json=json)
-        return await AsyncStream(partial(self._callers.call, request, options)).result()
+        return await AsyncStream(partial(self._sessions.call, request, options)).result()
 
     def stream(
         self,
@@ -158,7 +159,7 @@ class AsyncClient:
         """The answer as it is written. Leaving early cancels the job. Arguments are as for `generate`."""
         options, fields = bodies.split(keywords, self._defaults)
         request = bodies.chat(prompt, model, fields, streamed=True, system=system, json=json)
-        return AsyncStream(partial(self._callers.call, request, options))
+        return AsyncStream(partial(self._sessions.call, request, options))
 
     async def submit(
         self,
@@ -173,11 +174,11 @@ class AsyncClient:
         """Queues a job that runs with no reader and outlives this process. Arguments: see `generate`."""
         options, fields = bodies.split(keywords, self._defaults)
         request = bodies.chat(prompt, model, fields, streamed=True, system=system, json=json)
-        return self.job(await self._callers.current.submit(request, options))
+        return self.job(await self._sessions.current.submit(request, options))
 
     def job(self, id: str) -> AsyncJob:
         """The job with this id, whoever submitted it. Using one that does not exist raises JobNotFound."""
-        return AsyncJob(self._callers, str(id))
+        return AsyncJob(self._sessions, str(id))
 
     async def embed(
         self, /, texts: str | Iterable[str], *, model: str | None = None, **keywords: Any
@@ -185,7 +186,7 @@ class AsyncClient:
         """A vector for each text, from one job. Keywords are as for `generate`."""
         options, fields = bodies.split(keywords, self._defaults)
         request = bodies.embeddings(texts, model, fields)
-        return Embeddings.of(await AsyncStream(partial(self._callers.call, request, options)).result())
+        return Embeddings.of(await AsyncStream(partial(self._sessions.call, request, options)).result())
 
     def map(
         self,
@@ -210,7 +211,7 @@ class AsyncClient:
         """
         options, fields = bodies.split(keywords, self._defaults)
         template = partial(bodies.chat, model=model, fields=fields, streamed=False, system=system, json=json)
-        return AsyncMap(self._callers, prompts, template, options, window=window, progress=progress)
+        return AsyncMap(self._sessions, prompts, template, options, window=window, progress=progress)
 
     async def request(
         self,
@@ -233,7 +234,7 @@ class AsyncClient:
         """
         options, fields = bodies.split(keywords, self._defaults)
         request = bodies.service(route, body, model, fields, streamed=False, content_type=content_type)
-        async with AsyncByteStream(partial(self._callers.call, request, options)) as reply:
+        async with AsyncByteStream(partial(self._sessions.call, request, options)) as reply:
             return decode(b"".join([data async for data in reply]), reply.content_type or "")
 
     def request_stream(
@@ -249,7 +250,7 @@ class AsyncClient:
         """As `request`, but gives the reply's bytes as they come. Leaving early cancels the job."""
         options, fields = bodies.split(keywords, self._defaults)
         request = bodies.service(route, body, model, fields, streamed=True, content_type=content_type)
-        return AsyncByteStream(partial(self._callers.call, request, options))
+        return AsyncByteStream(partial(self._sessions.call, request, options))
 
     async def available(self, model: str | None = None, *, requires: Iterable[str] = ()) -> bool:
         """Whether a live, healthy worker has the model (or any) and the capabilities.
@@ -265,4 +266,4 @@ class AsyncClient:
 
     async def workers(self) -> list[WorkerStatus]:
         """The workers with a live heartbeat."""
-        return list((await self._callers.current.fleet()).workers)
+        return list((await self._sessions.current.fleet()).workers)

@@ -6,16 +6,17 @@ import threading
 import weakref
 from collections import deque
 from collections.abc import Awaitable, Callable, Generator, Iterable
-from typing import TYPE_CHECKING, Any, Concatenate, Generic, ParamSpec, Self, TypeVar
+from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, Self, TypeVar
 
 from fabric.core.session import MAX_BODY
 from fabric.errors import InvalidRequest
 from fabric.jobs import JobStatus
 from fabric.sdk.asynchronous import AsyncClient, AsyncJob
+from fabric.sdk.closing import ClosingIterator
 from fabric.sdk.mapping import AsyncMap, Mapped
 from fabric.sdk.portal import CLOSED, Portal
 from fabric.sdk.results import Chunk, Result
-from fabric.sdk.streams import AsyncReader, AsyncStream
+from fabric.sdk.streams import AsyncBaseStream, AsyncStream
 
 if TYPE_CHECKING:
     from redis.asyncio import Redis
@@ -27,26 +28,33 @@ U = TypeVar("U")
 _starting = threading.Lock()
 
 
-def _forget_lock() -> None:
-    global _starting  # a thread that does not exist in the child may have held it
+def _reset_lock() -> None:
+    global _starting  # a thread that the forked child does not have may have held the lock
     _starting = threading.Lock()
 
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_forget_lock)
+    os.register_at_fork(after_in_child=_reset_lock)
 
 
-class Reader(Generic[T]):
-    """A blocking view of an AsyncReader. Its job is already sent."""
+class BaseStream(ClosingIterator[T]):
+    """A blocking view of an AsyncBaseStream. Its job is already sent.
 
-    def __init__(self, client: "Client", source: AsyncReader[T]) -> None:
+    An interrupt closes it there and then. Waiting for it to be collected would not do, since a notebook
+    keeps the last traceback, and with it the stream.
+    """
+
+    def __init__(self, client: "Client", source: AsyncBaseStream[T]) -> None:
         self._client = client  # a client that nothing refers to is closed
         self._portal = client.portal
         self._source = source
-        self.job_id: str = self._portal.call(source._open).job_id
-        self._batches = self._portal.iterate(source._batches())
         self._ready: deque[T] = deque()
-        self._in_block = False
+        try:
+            self.job_id: str = self._portal.call(source._open).job_id
+            self._batches = self._portal.iterate(source._batches())
+        except BaseException:
+            self._portal.soon(source.close)
+            raise
 
     @property
     def content_type(self) -> str | None:
@@ -59,36 +67,22 @@ class Reader(Generic[T]):
         self._portal.soon(self._source.close)
         self._ready = deque()
 
-    def __enter__(self) -> Self:
-        self._in_block = True
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
-
-    def __iter__(self) -> Generator[T, None, None]:
-        try:
-            while ready := self._fill():
-                yield ready.popleft()
-        finally:
-            if not self._in_block:
-                self.close()
-
     def __next__(self) -> T:
-        if ready := self._fill():
-            return ready.popleft()
+        try:
+            ready = self._ready = self._ready or next(self._batches, self._ready)
+            if ready:
+                return ready.popleft()
+        except BaseException:
+            self.close()
+            raise
         raise StopIteration
 
-    def _fill(self) -> deque[T]:
-        self._ready = self._ready or next(self._batches, self._ready)
-        return self._ready
 
-
-class ByteStream(Reader[bytes]):
+class ByteStream(BaseStream[bytes]):
     """A reply's bytes as they come, unchanged. Events are never cut; other replies may be, anywhere."""
 
 
-class Stream(Reader[Chunk]):
+class Stream(BaseStream[Chunk]):
     """An answer's chunks, each once and in order.
 
     Leaving closes the stream: at the end of its `with` block, or with no block when the loop over it
@@ -99,10 +93,14 @@ class Stream(Reader[Chunk]):
 
     def result(self) -> Result:
         """The whole answer. Waits for it, and skips the chunks that have not been read."""
-        self._ready.clear()
-        for _ in self._batches:
-            pass
-        return self._portal.call(self._source.result)
+        try:
+            self._ready = deque()
+            for _ in self._batches:
+                pass
+            return self._portal.call(self._source.result)
+        except BaseException:
+            self.close()
+            raise
 
 
 class Job:
@@ -217,10 +215,11 @@ class Client:
     request_stream = _facade(AsyncClient.request_stream, lambda self, call: ByteStream(self, call()))
     submit = _facade(AsyncClient.submit, lambda self, call: Job(self, _wait(self, call).id))
     job = _facade(AsyncClient.job, lambda self, call: Job(self, call().id))
-    map = _facade(AsyncClient.map, lambda self, call: _drive(self, call()))
+    map = _facade(AsyncClient.map, lambda self, call: _blocking_map(self, call()))
 
 
-def _drive(client: Client, run: AsyncMap) -> Generator[Mapped, None, None]:
+def _blocking_map(client: Client, run: AsyncMap) -> Generator[Mapped, None, None]:
+    """Iterates over the prompts in the calling thread, and runs their jobs on the portal's loop."""
     portal = client.portal
     if not isinstance(run._prompts, Iterable):
         raise InvalidRequest("Prompts from an async iterable need AsyncClient.map()")
@@ -228,7 +227,7 @@ def _drive(client: Client, run: AsyncMap) -> Generator[Mapped, None, None]:
         try:
             for prompt in run._prompts:
                 yield from portal.call(run._put, prompt)
-        except Exception:  # what was already asked for is still delivered
+        except Exception:  # the prompts' iterator failed: first deliver the jobs already started
             while run._results:
                 yield portal.call(run._take)
             raise

@@ -11,7 +11,7 @@ from fabric.jobs import JobOptions, Request
 from fabric.protocol import routes
 
 Prompt: TypeAlias = str | Sequence[Mapping[str, Any]]
-"""What the user says, or a whole conversation as chat messages."""
+"""What the user says, or a merged conversation as chat messages."""
 
 _OPTIONS = frozenset(JobOptions.__struct_fields__)
 
@@ -85,15 +85,15 @@ def chat(
     json: object = False,
 ) -> Request:
     if bool(fields.get("stream", streamed)) != streamed:
-        raise InvalidRequest("Leave out `stream`: generate() gives the whole answer and stream() its chunks")
+        raise InvalidRequest("Leave out `stream`: generate() gives the merged answer and stream() its chunks")
     if prompt is not None and "messages" in fields:
         raise InvalidRequest("Give a prompt or `messages`, not both")
     body = {**_response_format(json), **fields, "messages": messages(fields.get("messages", prompt), system)}
     if streamed:
-        wishes = fields.get("stream_options") or {}
-        if not isinstance(wishes, Mapping):
-            raise InvalidRequest(f"stream_options must be a dict, not {type(wishes).__name__}")
-        body |= {"stream": True, "stream_options": {"include_usage": True, **wishes}}
+        stream_options = fields.get("stream_options") or {}
+        if not isinstance(stream_options, Mapping):
+            raise InvalidRequest(f"stream_options must be a dict, not {type(stream_options).__name__}")
+        body |= {"stream": True, "stream_options": {"include_usage": True, **stream_options}}
     return _for_model(routes.CHAT, body, model, streamed)
 
 
@@ -137,12 +137,12 @@ def service(
     if not (content_type is None or (isinstance(content_type, str) and content_type.isprintable())):
         raise InvalidRequest(f"content_type must be a type such as audio/wav, not {content_type!r:.60}")
     if isinstance(body, Mapping):
-        body = whole = {**body, **fields}
-        model = whole.get("model") if model is None else model
+        body = merged = {**body, **fields}
+        model = merged.get("model") if model is None else model
     elif fields:
         raise InvalidRequest(f"{', '.join(fields)}: not a job option, and the body is no dict to add it to")
     if isinstance(body, bytes | bytearray | memoryview):
-        data, usual = bytes(body), "application/octet-stream"
+        data, default_type = bytes(body), "application/octet-stream"
     else:
-        data, usual = encode(body), "application/json"
-    return Request(route, data, model_name(model), streamed, content_type or usual)
+        data, default_type = encode(body), "application/json"
+    return Request(route, data, model_name(model), streamed, content_type or default_type)

@@ -15,27 +15,28 @@ from fabric.errors import BusUnavailable, FabricError, InvalidRequest
 from fabric.jobs import JobOptions, Request
 from fabric.protocol import routes
 from fabric.sdk.bodies import Prompt
-from fabric.sdk.progress import Progress, watched
+from fabric.sdk.progress import ProgressBar, interactive
 from fabric.sdk.results import Result
-from fabric.sdk.sessions import Sessions
+from fabric.sdk.sessions import SessionPerLoop
 from fabric.sdk.streams import AsyncStream
 from fabric.sdk.window import Window, patiently
 
 Mapped: TypeAlias = Result | FabricError
 
-BACKLOG_WINDOWS = 16  # how far the others may get ahead of a slow prompt, since their results wait for it
+BACKLOG_WINDOWS = 16
+"""Results are given in order, so they pile up behind a slow prompt. This many windows of them may."""
 
 
 class AsyncMap:
     """The results of `AsyncClient.map`. Iterate over it, or await it for a list.
 
-    Whoever holds the prompts drives it, with `_put` for each and then `_take` until nothing comes. So
-    the blocking client can draw them in its user's thread, where a generator or a cursor belongs.
+    The code that iterates over the prompts calls `_put` for each, and then `_take` for the results that
+    remain. The blocking client does that in its user's thread, to which a database cursor may be tied.
     """
 
     def __init__(
         self,
-        callers: Sessions,
+        sessions: SessionPerLoop,
         prompts: Iterable[Prompt] | AsyncIterable[Prompt],
         template: partial[Request],
         options: JobOptions,
@@ -45,20 +46,20 @@ class AsyncMap:
     ) -> None:
         if isinstance(prompts, str | bytes | Mapping) or not isinstance(prompts, Iterable | AsyncIterable):
             raise InvalidRequest(f"map() needs an iterable of prompts, not a {type(prompts).__name__}")
-        self._callers = callers
+        self._sessions = sessions
         self._prompts = prompts
         self._template = template
-        self._model = template("").model  # what is wrong for every prompt is raised here, once
+        self._model = template("").model  # an argument that is bad for every prompt raises here, once
         # The window queues jobs on purpose, so a long wait for a slot is no sign of trouble.
-        patience = options.queue_timeout or options.timeout or HOUR
-        self._options = replace(options, queue_timeout=patience)
+        queue_timeout = options.queue_timeout or options.timeout or HOUR
+        self._options = replace(options, queue_timeout=queue_timeout)
         self._models: list[str] = []
-        self._window = Window(lambda: callers.current.fleet(), self._models, options.requires, window)
+        self._window = Window(lambda: sessions.current.fleet(), self._models, options.requires, window)
         self._results: deque[asyncio.Task[Mapped]] = deque()
         self._count = 0
-        self._redis_gone = False
-        self._show = watched() if progress is None else progress
-        self._progress: Progress | None = None
+        self._redis_down = False
+        self._show = interactive() if progress is None else progress
+        self._progress: ProgressBar | None = None
 
     async def __aiter__(self) -> AsyncGenerator[Mapped, None]:
         try:
@@ -66,7 +67,7 @@ class AsyncMap:
                 async for prompt in _each(self._prompts):
                     for result in await self._put(prompt):
                         yield result
-            except Exception:  # what was already asked for is still delivered
+            except Exception:  # the prompts' iterator failed: first deliver the jobs already started
                 while self._results:
                     yield await self._take()
                 raise
@@ -85,9 +86,9 @@ class AsyncMap:
     async def _put(self, prompt: Prompt) -> list[Mapped]:
         """Starts a prompt and waits for room for the next. Returns the results that are due."""
         if not self._models:
-            self._models.append(await self._callers.current.resolve(self._model, routes.CHAT))
+            self._models.append(await self._sessions.current.resolve(self._model, routes.CHAT))
             if self._show:
-                self._progress = Progress(len(self._prompts) if isinstance(self._prompts, Sized) else None)
+                self._progress = ProgressBar(len(self._prompts) if isinstance(self._prompts, Sized) else None)
         self._results.append(self._window.start(self._run(prompt, self._count)))
         self._count += 1
         await self._window.room()
@@ -123,13 +124,13 @@ class AsyncMap:
 
     async def _send(self, request: Request, options: JobOptions) -> Feed:
         """An outage is waited for once. If each window waited again, a long list would take days to fail."""
-        at_most = 0 if self._redis_gone else options.timeout or HOUR
+        at_most = 0 if self._redis_down else options.timeout or HOUR
         try:
-            feed = await patiently(partial(self._callers.call, request, options), at_most)
+            feed = await patiently(partial(self._sessions.call, request, options), at_most)
         except BusUnavailable:
-            self._redis_gone = True
+            self._redis_down = True
             raise
-        self._redis_gone = False
+        self._redis_down = False
         return feed
 
 

@@ -3,12 +3,12 @@
 import sys
 
 
-def watched() -> bool:
+def interactive() -> bool:
     """Whether a person is likely to see stderr: on a terminal, or in a notebook."""
     return "ipykernel" in sys.modules or bool(sys.stderr and sys.stderr.isatty())
 
 
-class Progress:
+class ProgressBar:
     """Count, rate, time left and failures, on stderr. Plain text, so a notebook needs no widgets."""
 
     def __init__(self, total: int | None, *, done: int = 0) -> None:
@@ -16,7 +16,7 @@ class Progress:
 
         self._failed = 0
         self._bar = tqdm(
-            total=total, initial=done, unit="job", smoothing=0.05, mininterval=0.1 if watched() else 10
+            total=total, initial=done, unit="job", smoothing=0.05, mininterval=0.1 if interactive() else 10
         )
 
     def advance(self, *, failed: bool) -> None:
@@ -27,3 +27,6 @@ class Progress:
 
     def close(self) -> None:
         self._bar.close()
+
+
+Progress = ProgressBar  # the name that fabric.batch imports

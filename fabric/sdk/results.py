@@ -24,7 +24,7 @@ def decode(data: bytes, content_type: str = "application/json") -> Any:
 
 @dataclass(frozen=True, slots=True)
 class Usage:
-    """Token counts for the whole job. One that the engine did not tell is 0."""
+    """Token counts for the whole job. One that the engine did not report is 0."""
 
     input_tokens: int
     output_tokens: int
@@ -65,7 +65,7 @@ class Chunk:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Reply:
+class BaseResult:
     """A finished job: what the engine sent, and who made it."""
 
     job_id: str
@@ -90,8 +90,8 @@ class Reply:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Result(Reply):
-    """A whole answer. Its fields tell of the first choice, and `raw` has any others."""
+class Result(BaseResult):
+    """A whole answer. Its fields describe the first choice, and `raw` has any others."""
 
     text: str
     reasoning: str
@@ -101,13 +101,13 @@ class Result(Reply):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Embeddings(Reply):
+class Embeddings(BaseResult):
     """One vector for each input, in the order of the inputs."""
 
     vectors: list[list[float]] = field(repr=False)
 
     @classmethod
-    def of(cls, reply: Reply) -> Self:
+    def of(cls, reply: BaseResult) -> Self:
         try:
             rows = sorted(loads(reply.content)["data"], key=lambda row: row.get("index", 0))
             vectors = [_vector(row["embedding"]) for row in rows]
@@ -120,10 +120,15 @@ class Embeddings(Reply):
                 body=reply.content,
                 content_type=reply.content_type,
             )
-        return cls(vectors=vectors, **{name: getattr(reply, name) for name in Reply.__dataclass_fields__})
+        return cls(
+            vectors=vectors, **{name: getattr(reply, name) for name in BaseResult.__dataclass_fields__}
+        )
 
 
 def _vector(embedding: Any) -> list[float]:
     if isinstance(embedding, str):
         return [number for (number,) in struct.iter_unpack("<f", base64.b64decode(embedding))]
     return list(embedding)
+
+
+Reply = BaseResult  # the name that fabric.batch imports

@@ -8,8 +8,8 @@ from fabric.core.session import Session
 from fabric.jobs import JobOptions, Request
 
 
-class Sessions:
-    """A caller for each loop, so a client at the top of a module outlives one `asyncio.run`."""
+class SessionPerLoop:
+    """A session for each loop, so a client at the top of a module outlives one `asyncio.run`."""
 
     def __init__(self, make: Callable[[], Session]) -> None:
         self._make = make
@@ -33,5 +33,5 @@ class Sessions:
         return await self.current.follow(job_id, after)
 
     async def aclose(self) -> None:
-        if caller := self._by_loop.pop(asyncio.get_running_loop(), None):
-            await caller.aclose()
+        if session := self._by_loop.pop(asyncio.get_running_loop(), None):
+            await session.aclose()

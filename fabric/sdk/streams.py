@@ -3,13 +3,14 @@
 import asyncio
 import contextlib
 import weakref
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections import deque
 from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable
-from typing import Generic, Self, TypeVar
+from typing import Self, TypeVar
 
 from fabric.core.feed import Feed, Piece
 from fabric.errors import FabricError, JobCancelled, StreamInterrupted
+from fabric.sdk.closing import AsyncClosingIterator
 from fabric.sdk.results import Chunk, Result
 from fabric.sdk.transcript import Transcript
 
@@ -23,15 +24,15 @@ def soon(loop: asyncio.AbstractEventLoop, callback: Callable[[], object]) -> Non
         loop.call_soon_threadsafe(callback)
 
 
-class AsyncReader(ABC, Generic[T]):
-    """Owns a feed, from the first use to the job's end or the reader's leaving."""
+class AsyncBaseStream(AsyncClosingIterator[T]):
+    """Owns a job's feed, from the stream's first use until the job ends or the stream is closed."""
 
     def __init__(self, opener: Opener) -> None:
         self._opener = opener
         self._feed: Feed | None = None
         self._ready: deque[T] = deque()
         self._error: FabricError | None = None
-        self._whole = self._closed = self._in_block = False
+        self._complete = self._closed = False
 
     @property
     def job_id(self) -> str | None:
@@ -56,20 +57,7 @@ class AsyncReader(ABC, Generic[T]):
 
     async def __aenter__(self) -> Self:
         await self._open()
-        self._in_block = True
-        return self
-
-    async def __aexit__(self, *_: object) -> None:
-        self.close()
-
-    async def __aiter__(self) -> AsyncGenerator[T, None]:
-        # A generator, so that `break` is noticed even while the stream itself is still in a variable.
-        try:
-            while self._ready or await self._fill():
-                yield self._ready.popleft()
-        finally:
-            if not self._in_block:
-                self.close()
+        return await super().__aenter__()
 
     async def __anext__(self) -> T:
         if self._ready or await self._fill():
@@ -77,7 +65,7 @@ class AsyncReader(ABC, Generic[T]):
         raise StopAsyncIteration
 
     async def _batches(self) -> AsyncGenerator[deque[T], None]:
-        """The items as they came together, for a reader to whom each hand-over is dear."""
+        """The items that arrived together, as one batch: each hand-over to a blocking reader is costly."""
         with contextlib.closing(self):
             while self._ready or await self._fill():
                 batch, self._ready = self._ready, deque()
@@ -99,11 +87,11 @@ class AsyncReader(ABC, Generic[T]):
                 piece = await feed.read()
             except FabricError as error:
                 if not self._closed:
-                    self._error = self._explain(error)
+                    self._error = self._annotate(error)
                 self.close()
                 break
             if piece is None:
-                self._whole = not self._closed
+                self._complete = not self._closed
                 self.close()
             elif not self._closed:
                 self._ready += self._items(feed, piece)
@@ -112,20 +100,22 @@ class AsyncReader(ABC, Generic[T]):
         return not self._closed
 
     @abstractmethod
-    def _items(self, feed: Feed, piece: Piece) -> Iterable[T]: ...
+    def _items(self, feed: Feed, piece: Piece) -> Iterable[T]:
+        """Parses a piece of output into what the reader iterates over."""
 
-    def _explain(self, error: FabricError) -> FabricError:
+    def _annotate(self, error: FabricError) -> FabricError:
+        """Lets a subclass add what it knows to the job's error."""
         return error
 
 
-class AsyncByteStream(AsyncReader[bytes]):
+class AsyncByteStream(AsyncBaseStream[bytes]):
     """A reply's bytes as they come, unchanged. Events are never cut; other replies may be, anywhere."""
 
     def _items(self, feed: Feed, piece: Piece) -> Iterable[bytes]:
         return (piece.data,)
 
 
-class AsyncStream(AsyncReader[Chunk]):
+class AsyncStream(AsyncBaseStream[Chunk]):
     """An answer's chunks, each once and in order.
 
     Leaving closes the stream: at the end of its `async with` block, or with no block when the loop
@@ -135,6 +125,7 @@ class AsyncStream(AsyncReader[Chunk]):
     def __init__(
         self, opener: Opener, *, reread: Callable[[], Awaitable[Result]] | None = None, partial: bool = False
     ) -> None:
+        """`reread` fetches the whole result afresh, for a stream that is `partial` or was closed early."""
         super().__init__(opener)
         self._transcript = Transcript()
         self._reread = reread
@@ -142,12 +133,12 @@ class AsyncStream(AsyncReader[Chunk]):
 
     async def result(self) -> Result:
         """The whole answer. Waits for it, and skips the chunks that have not been read."""
-        if self._reread and (self._partial or (self._closed and not self._whole)):
+        if self._reread and (self._partial or (self._closed and not self._complete)):
             self.close()
             return await self._reread()
         async for _ in self._batches():
             pass
-        if not (self._whole and self._feed):
+        if not (self._complete and self._feed):
             raise JobCancelled(
                 "The stream was left before its end, which cancels its job", job_id=self.job_id
             )
@@ -156,7 +147,7 @@ class AsyncStream(AsyncReader[Chunk]):
     def _items(self, feed: Feed, piece: Piece) -> Iterable[Chunk]:
         return self._transcript.add(feed, piece)
 
-    def _explain(self, error: FabricError) -> FabricError:
+    def _annotate(self, error: FabricError) -> FabricError:
         if isinstance(error, StreamInterrupted):
             error.text = self._transcript.answer.text
         return error

@@ -7,7 +7,7 @@ from fabric.sdk.results import Chunk, Result, Usage
 
 
 class Transcript:
-    """What one reader has had of a job, whatever its route and whether or not it is streamed."""
+    """The output that one reader has received so far, whatever the job's route, streamed or not."""
 
     def __init__(self) -> None:
         self.answer = Answer()
@@ -28,9 +28,9 @@ class Transcript:
         ]
 
     def result(self, feed: Feed) -> Result:
-        """Only once the feed has ended well."""
+        """The whole answer. Call it only after the feed has ended without an error."""
         assert feed.head and feed.outcome
-        answer, outcome, told = self.answer, feed.outcome, self.answer.usage
+        answer, outcome, reported = self.answer, feed.outcome, self.answer.usage
         return Result(
             job_id=feed.job_id,
             model=outcome.model,
@@ -38,9 +38,9 @@ class Transcript:
             worker=outcome.worker,
             attempts=outcome.attempts,
             usage=Usage(
-                input_tokens=(told and told.prompt_tokens) or outcome.input_tokens,
-                output_tokens=(told and told.completion_tokens) or outcome.output_tokens,
-                cached_tokens=(told and told.cached_tokens) or 0,
+                input_tokens=(reported and reported.prompt_tokens) or outcome.input_tokens,
+                output_tokens=(reported and reported.completion_tokens) or outcome.output_tokens,
+                cached_tokens=(reported and reported.cached_tokens) or 0,
             ),
             content_type=feed.head.content_type,
             content=b"".join(self._content),

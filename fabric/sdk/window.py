@@ -1,4 +1,4 @@
-"""Keeps a fleet busy from a source of any length. `map` and batch files both run on it."""
+"""A sliding window of jobs, which keeps a fleet busy with bounded memory. For `map` and batch files."""
 
 import asyncio
 import contextlib
@@ -13,9 +13,9 @@ from fabric.fleet import Fleet
 T = TypeVar("T")
 
 JOBS_PER_SLOT = 2  # one running and one queued, so that a slot never waits for the caller
-SMALLEST = 8  # with no workers there is still a queue for an autoscaler to see
+MIN_SIZE = 8  # with no workers there is still a queue for an autoscaler to see
 RESIZE_SECONDS = 2
-PATIENCE_SECONDS = 60
+RETRY_SECONDS = 60
 
 
 class Window:
@@ -31,7 +31,7 @@ class Window:
         """With no size, it follows the slots of the workers that can run these models."""
         if size is not None and (type(size) is not int or size < 1):
             raise InvalidRequest(f"window must be a whole number, 1 or more, not {size!r:.60}")
-        self.size = size or SMALLEST
+        self.size = size or MIN_SIZE
         self._fleet = fleet
         self._models = models
         self._requires = requires
@@ -88,18 +88,18 @@ class Window:
         with contextlib.suppress(BusUnavailable):  # the jobs themselves report an outage that lasts
             workers = (await self._fleet()).workers
             slots = sum(w.capacity for w in workers if any(w.serves(m, self._requires) for m in self._models))
-            self.size = max(JOBS_PER_SLOT * slots, SMALLEST)
+            self.size = max(JOBS_PER_SLOT * slots, MIN_SIZE)
         self._resize_at = time.monotonic() + RESIZE_SECONDS
 
 
 async def patiently(send: Callable[[], Awaitable[T]], at_most: float = math.inf) -> T:
-    """Tries again for a while when Redis is full or away, lest a short outage fail jobs by the thousand."""
+    """Retries with backoff while Redis is full or down, so that a short outage fails no jobs."""
     waited, pause = 0.0, 0.05
     while True:
         try:
             return await send()
         except (BusUnavailable, QueueFull):
-            if waited >= min(at_most, PATIENCE_SECONDS):
+            if waited >= min(at_most, RETRY_SECONDS):
                 raise
         await asyncio.sleep(pause)
         waited, pause = waited + pause, min(2 * pause, 2)

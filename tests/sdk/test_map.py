@@ -127,7 +127,7 @@ def test_an_outage_is_waited_for_once_and_not_by_each_prompt(client, monkeypatch
         return await call(self, request, options)
 
     monkeypatch.setattr(Session, "call", away_for_some)
-    monkeypatch.setattr(window, "PATIENCE_SECONDS", 0.1)
+    monkeypatch.setattr(window, "RETRY_SECONDS", 0.1)
     prompts = ["away 1", "away 2", "away 3", "back", "away 4"]
     results = client.map(prompts, model="m", window=1)
     assert [isinstance(result, fabric.BusUnavailable) for result in results] == [p != "back" for p in prompts]
@@ -136,7 +136,7 @@ def test_an_outage_is_waited_for_once_and_not_by_each_prompt(client, monkeypatch
 
 @pytest.mark.standalone
 def test_with_no_redis_a_prompt_is_not_tried_past_its_timeout(rig, monkeypatch):
-    monkeypatch.setattr(window, "PATIENCE_SECONDS", 10 * PATIENCE)
+    monkeypatch.setattr(window, "RETRY_SECONDS", 10 * PATIENCE)
     rig.worker(rig.engine())
 
     def source():

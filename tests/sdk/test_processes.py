@@ -1,16 +1,19 @@
 """The module's functions in the life of a process: threads, loops, fork, Ctrl-C and exit."""
 
 import gc
+import itertools
 import signal
 import sys
 import textwrap
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from queue import SimpleQueue
 
 import pytest
 
 import fabric
 from tests.support import until
+from tests.support.waiting import PATIENCE
 
 
 @pytest.fixture
@@ -105,6 +108,74 @@ def test_ctrl_c_cancels_the_job_and_the_client_goes_on(python, engine, call):
     engine.release()
     assert script.wait() == 0
     assert script.log in ("stop\n", "length\n")
+
+
+@pytest.mark.parametrize("call", ['generate("hi", model="m")', 'stream("hi", model="m").result()'])
+def test_ctrl_c_is_noticed_though_it_does_not_wake_the_waiting_thread(python, engine, call):
+    """A signal that comes just before a wait begins does not end it. Nor does one for another thread."""
+    engine.inject("hold", after=1)
+    script = python(f"""
+        import signal
+        fabric.workers()
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])  # so the client's thread gets it
+        try:
+            fabric.{call}
+        except KeyboardInterrupt:
+            print("interrupted")
+    """)
+    script.until(lambda: engine.stats().held)
+    script.signal(signal.SIGINT)
+    assert (script.wait(), script.log) == (0, "interrupted\n")
+    until(lambda: engine.stats().aborted)
+
+
+class CtrlC:
+    """A profile function that interrupts after the nth call of a C function, where a signal's handler runs.
+
+    First it lets the client's loop get ahead, as it would while this thread waits for a core.
+    """
+
+    def __init__(self, portal, nth):
+        self._portal, self._left = portal, nth
+        self.reached_the_wait = False
+
+    def __call__(self, frame, event, function):
+        self._left -= event == "c_return"
+        timed_out = event == "c_exception" and isinstance(function.__self__, SimpleQueue)
+        self.reached_the_wait = timed_out and self._left > 0
+        if self._left == 0 or self.reached_the_wait:
+            self._portal.call(self._portal.client.workers)
+            raise KeyboardInterrupt  # which also removes the profile function
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        pytest.param(lambda client: client.generate("hi", model="m"), id="generate"),
+        pytest.param(lambda client: client.stream("hi", model="m").result(), id="result"),
+        pytest.param(lambda client: list(client.stream("hi", model="m")), id="loop"),
+        pytest.param(lambda client: list(client.map(["hi"], model="m")), id="map"),
+    ],
+)
+def test_ctrl_c_at_any_point_of_a_call_leaves_no_job_behind(client, engine, call):
+    engine.inject("hold", times=None, when='"hi"')
+    client.generate("warm up", model="m")
+    interrupts = []  # with their tracebacks, which a notebook keeps too
+    gc.disable()  # an interrupt inside some other object's finalizer would be swallowed
+    try:
+        for nth in itertools.count(1):
+            ctrl_c = CtrlC(client.portal, nth)
+            with pytest.raises(KeyboardInterrupt) as interrupt:
+                sys.setprofile(ctrl_c)
+                call(client)
+            interrupts.append(interrupt)
+            if ctrl_c.reached_the_wait:
+                break
+    finally:
+        sys.setprofile(None)
+        gc.enable()
+    assert client.generate("next", model="m", priority=-1, timeout=PATIENCE).text
+    until(lambda: not engine.stats().running)
 
 
 @pytest.mark.parametrize("owner", ["fabric", "fabric.Client()"])

@@ -136,8 +136,8 @@ def test_a_blocking_reader_is_only_a_few_items_behind(client):
             made.append(len(made))
             yield made[-1]
 
-    relay = client.portal.iterate(count())
-    assert [next(relay) for _ in range(100)] == list(range(100))
+    items = client.portal.iterate(count())
+    assert [next(items) for _ in range(100)] == list(range(100))
     client.workers()  # many turns of the loop
     assert len(made) <= 100 + READ_AHEAD
 

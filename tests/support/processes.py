@@ -2,10 +2,14 @@
 
 import os
 import signal
+import sys
 from pathlib import Path
 
 from fabric.processes import ProcessGroup
+from tests.support.forkserver import ForkedCommand, can_fork
 from tests.support.waiting import PATIENCE, until
+
+FABRIC = (sys.executable, "-m", "fabric")
 
 
 class Process:
@@ -13,7 +17,7 @@ class Process:
 
     def __init__(self, argv, log: Path, env=None):
         self._argv, self._env, self.log_path = [str(word) for word in argv], env, log
-        self._group = None
+        self._process = self._stop = None
         self.start()
 
     def start(self):
@@ -21,15 +25,20 @@ class Process:
         self.close()
         env = os.environ | (self._env or {})
         with self.log_path.open("ab") as log:
-            self._group = ProcessGroup(self._argv, env=env, cwd=self.log_path.parent, output=log)
+            self._process, self._stop = self._launch(env, log)
+
+    def _launch(self, env, log):
+        """The new process, and a function that kills it and its children."""
+        group = ProcessGroup(self._argv, env=env, cwd=self.log_path.parent, output=log)
+        return group.process, lambda: group.stop(grace=0)
 
     @property
     def pid(self):
-        return self._group.process.pid
+        return self._process.pid
 
     @property
     def running(self):
-        return self._group.process.poll() is None
+        return self._process.poll() is None
 
     @property
     def log(self):
@@ -48,7 +57,7 @@ class Process:
         return until(holds)
 
     def signal(self, number):
-        self._group.process.send_signal(number)
+        self._process.send_signal(number)
 
     def terminate(self):
         self.signal(signal.SIGTERM)
@@ -65,8 +74,23 @@ class Process:
 
     def wait(self, timeout=PATIENCE):
         """Its exit status."""
-        return self._group.process.wait(timeout)
+        return self._process.wait(timeout)
 
     def close(self):
-        if self._group:
-            self._group.stop(grace=0)
+        if self._stop:
+            self._stop()
+
+
+class FabricProcess(Process):
+    """`fabric ARGS`, from the fork server if that can serve its environment."""
+
+    def __init__(self, args, log: Path, env=None):
+        super().__init__([*FABRIC, *args], log, env)
+
+    def _launch(self, env, log):
+        if not can_fork(env):
+            return super()._launch(env, log)
+        with open(os.devnull) as nothing:
+            args = self._argv[len(FABRIC) :]
+            command = ForkedCommand(args, env=env, cwd=self.log_path.parent, stdio=(nothing, log, log))
+        return command, command.close

@@ -4,22 +4,21 @@ import asyncio
 import contextlib
 import os
 import subprocess
-import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from fabric.core.session import Session
 from fabric.local.server import listening
 from fabric.testing import SimulatedEngine
+from tests.support import forkserver
 from tests.support.leaks import assert_no_leaks
 from tests.support.ports import free_port
-from tests.support.processes import Process
+from tests.support.processes import FABRIC, FabricProcess, Process
 from tests.support.proxy import Proxy
 from tests.support.servers import RedisServer
 from tests.support.topologies import Cluster
 from tests.support.waiting import PATIENCE
 
-FABRIC = (sys.executable, "-m", "fabric")
 ON_CLUSTER = bool(os.environ.get("FABRIC_TEST_CLUSTER"))
 
 
@@ -62,12 +61,11 @@ class Rig:
 
     def process(self, *argv, name="process", env=None):
         """Any command. `env` is added to this process's environment."""
-        self._count += 1
-        return self.own(Process(argv, self.folder / f"{self._count}-{name}.log", env))
+        return self.own(Process(argv, self._log_path(name), env))
 
     def spawn(self, *args, env=None):
         """A `fabric` command on this Redis, left running."""
-        return self.process(*FABRIC, *args, name=args[0], env=self._env(env))
+        return self.own(FabricProcess(args, self._log_path(args[0]), self._env(env)))
 
     def worker(self, engine, *flags, wait=True, env=None):
         """A `fabric worker` for an engine or its URL. Once ready it has `.name` and `.id`."""
@@ -99,22 +97,18 @@ class Rig:
 
     def cli(self, *args, input=None, env=None):
         """Runs a `fabric` command on this Redis to its end. Its output is text."""
-        return subprocess.run(
-            [*FABRIC, *map(str, args)],
-            input=input or "",
-            env=os.environ | self._env(env),
-            cwd=self.folder,
-            capture_output=True,
-            text=True,
-            timeout=PATIENCE,
-        )
+        args, env = [str(word) for word in args], os.environ | self._env(env)
+        options = {"input": input or "", "env": env, "cwd": self.folder, "timeout": PATIENCE}
+        if forkserver.can_fork(env):
+            return forkserver.run(args, **options)
+        return subprocess.run([*FABRIC, *args], capture_output=True, text=True, **options)
 
     def fleet(self):
         """What `fabric status` would show."""
 
         async def ask(url):
-            async with Session(url) as caller:
-                return await caller.fleet()
+            async with Session(url) as session:
+                return await session.fleet()
 
         with ThreadPoolExecutor() as thread:
             return thread.submit(asyncio.run, ask(self.url)).result()
@@ -127,6 +121,10 @@ class Rig:
             if self._redis and check_leaks:
                 self._redis.mend()
                 assert_no_leaks(self.url)
+
+    def _log_path(self, name):
+        self._count += 1
+        return self.folder / f"{self._count}-{name}.log"
 
     def _env(self, more):
         return {"FABRIC_REDIS_URL": self.url} | (more or {})

@@ -58,6 +58,10 @@ class WorkerStatus(Profile, frozen=True, kw_only=True):
     """Output tokens since the worker started."""
     pace: float | None
     """Recent seconds per token, if measured."""
+    version: str = "0.1.0"
+    """Its release of this package. Release 0.1.0 advertises neither this nor the next."""
+    script_version: int = 1
+    """The version of its Redis scripts, which a shard's `min_version` is compared with."""
 
     def serves(self, model: str, requires: Iterable[str] = ()) -> bool:
         """Whether it is ready, has the model, and has every one of the capabilities."""
@@ -105,6 +109,8 @@ class ShardSettings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tru
     """Seconds that the vanished caller of an attached job has to come back."""
     model_memory: Annotated[float, Meta(ge=3600, le=3650 * 86_400)] = 86_400
     """Seconds that a model stays known after a worker last offered it. Calls for a known one wait."""
+    min_version: Annotated[int, Meta(ge=1)] = 1
+    """The oldest script version that may use the shard. An older process is told to upgrade."""
 
 
 class ShardStatus(Struct, frozen=True, kw_only=True):

@@ -5,8 +5,11 @@ from typing import Any
 
 import msgspec
 
+from fabric.bus.schema import JSON_SETTINGS
 from fabric.bus.scripts import Script
-from fabric.bus.shard import Shard
+from fabric.bus.shard import Shard, encode
+from fabric.bus.versions import OLDEST_COMPATIBLE, SCRIPT_VERSION
+from fabric.errors import InvalidRequest
 from fabric.fleet import PoolStatus, ShardSettings, ShardStatus, WorkerStatus
 
 _CATALOG, _SURVEY, _DRAIN, _CONFIGURE = map(Script, ("catalog", "survey", "drain", "configure"))
@@ -33,7 +36,7 @@ async def survey(shard: Shard) -> tuple[ShardStatus, list[WorkerStatus]]:
     server = dict(line.split(":", 1) for line in info.decode().splitlines() if ":" in line)
     status = ShardStatus(
         number=shard.number,
-        settings=msgspec.json.decode(settings, type=ShardSettings),
+        settings=_settings(settings),
         pools=tuple(pool for fields in sorted(pools) if (pool := _pool(*fields)).queued or pool.running),
         eviction_policy=server.get("maxmemory_policy"),
         append_only=server["aof_enabled"] == "1" if "aof_enabled" in server else None,
@@ -65,4 +68,21 @@ async def drain(shard: Shard, worker: str, drained: bool) -> int:
 
 
 async def configure(shard: Shard, changes: Mapping[str, object]) -> ShardSettings:
-    return msgspec.json.decode(await shard.run(_CONFIGURE, changes), type=ShardSettings)
+    min_version = changes.get("min_version")
+    if isinstance(min_version, int) and not OLDEST_COMPATIBLE <= min_version <= SCRIPT_VERSION:
+        raise InvalidRequest(
+            f"Bad setting: `min_version` must be from {OLDEST_COMPATIBLE} to {SCRIPT_VERSION}, "
+            "which is the script version of this process."
+        )
+    shared = {name: value for name, value in changes.items() if name in JSON_SETTINGS}
+    separate = {name: encode(value).decode() for name, value in changes.items() if name not in shared}
+    return _settings(await shard.run(_CONFIGURE, {"shared": shared, "separate": separate}))
+
+
+def _settings(shard_hash: list[bytes]) -> ShardSettings:
+    """The settings that this release knows. A later one may have stored more."""
+    fields = dict(zip(map(bytes.decode, shard_hash[::2]), shard_hash[1::2], strict=True))
+    known = ShardSettings.__struct_fields__
+    stored = msgspec.json.decode(fields.get("settings", b"{}"))
+    stored |= {name: msgspec.json.decode(fields[name]) for name in known if name in fields}
+    return msgspec.convert({name: stored[name] for name in known if name in stored}, ShardSettings)

@@ -10,6 +10,7 @@ from fabric.bus import producer
 from fabric.bus.schema import Assignment, AttemptInfo, Command, InlineJob, Update
 from fabric.bus.scripts import Script
 from fabric.bus.shard import Shard, encode
+from fabric.bus.versions import SCRIPT_VERSION, package_version
 from fabric.fleet import Profile, WorkerState
 from fabric.jobs import Checkpoint, Delivered
 
@@ -33,10 +34,15 @@ class Heartbeat(msgspec.Struct, omit_defaults=True):
 
 async def heartbeat(shard: Shard, pulse: Heartbeat, profile: Profile | None) -> dict[str, str] | None:
     """The jobs that the worker should be running, by attempt; None if the shard needs its profile."""
-    running = await shard.run(_HEARTBEAT, pulse, *([encode(profile)] if profile else []))
+    running = await shard.run(_HEARTBEAT, pulse, *([_advertisement(profile)] if profile else []))
     if running is None:
         return None
     return {attempt.decode(): job.decode() for job, attempt in zip(running[::2], running[1::2], strict=True)}
+
+
+def _advertisement(profile: Profile) -> bytes:
+    versions = {"version": package_version(), "script_version": SCRIPT_VERSION}
+    return encode(msgspec.structs.asdict(profile) | versions)
 
 
 async def start(shard: Shard, worker: str, attempts: Sequence[tuple[str, str]]) -> list[Assignment | None]:

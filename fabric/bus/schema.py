@@ -16,6 +16,18 @@ from fabric.jobs import (
     State,
 )
 
+JSON_SETTINGS = (
+    "policy",
+    "warm_wait",
+    "max_yields",
+    "max_queued",
+    "max_lanes",
+    "caller_grace",
+    "model_memory",
+)
+"""The settings that share the shard's `settings` field. Release 0.1.0 fails on any other name there,
+so every later setting is a field of its own, which a release that does not know it never reads."""
+
 
 class Spec(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """All that is fixed about a job but its body."""

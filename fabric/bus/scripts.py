@@ -7,6 +7,7 @@ from importlib import resources
 
 import msgspec
 
+from fabric.bus.versions import OLDEST_COMPATIBLE, SCRIPT_VERSION
 from fabric.fleet import ShardSettings
 
 READER_POLL = 2.0
@@ -24,6 +25,7 @@ def _constants() -> str:
     settings = msgspec.structs.asdict(ShardSettings())
     return (
         f"local DEFAULT_SETTINGS = {{ {', '.join(f'{k} = {v!r}' for k, v in settings.items())} }}\n"
+        f"local SCRIPT_VERSION, OLDEST_COMPATIBLE = {SCRIPT_VERSION}, {OLDEST_COMPATIBLE}\n"
         f"local READER_POLL = {READER_POLL * 1000:.0f}"
     )
 

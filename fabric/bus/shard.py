@@ -9,6 +9,7 @@ from fabric.bus.connection import Argument
 from fabric.bus.pool import BusRefused, RedisPool
 from fabric.bus.pubsub import Subscription
 from fabric.bus.scripts import Script
+from fabric.bus.versions import UpgradeRequired
 
 _PERMIT = Script("permit")
 encode = msgspec.json.Encoder().encode
@@ -22,10 +23,17 @@ class Shard:
 
     async def run(self, script: Script, params: object, *blobs: Argument, replicas: int = 0) -> Any:
         if not self._permitted:
-            if denied := await self.link.run(_PERMIT, self._keys, ["{}"]):
+            if denied := self._unwrap(await self.link.run(_PERMIT, self._keys, ["{}"])):
                 raise BusRefused(f"This Redis user may not use the {denied.decode()} {self.prefix}*.")
             self._permitted = True
-        return await self.link.run(script, self._keys, (encode(params), *blobs), replicas=replicas)
+        return self._unwrap(
+            await self.link.run(script, self._keys, (encode(params), *blobs), replicas=replicas)
+        )
+
+    def _unwrap(self, reply: Any) -> Any:
+        if type(reply) is list and reply and reply[0] == b"!outdated":
+            raise UpgradeRequired.of_shard(self.number, reply[1])
+        return reply
 
     def subscribe(
         self, channel: str, on_message: Callable[[bytes], None], on_subscribed: Callable[[], None]

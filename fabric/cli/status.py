@@ -1,5 +1,7 @@
 """`fabric status`"""
 
+from collections import Counter
+
 from fabric.cli._ask import ask
 from fabric.cli._fleet import NO_WORKERS, queues, warnings
 from fabric.cli._options import AsJson, RedisUrl
@@ -9,7 +11,7 @@ from fabric.protocol.routes import CHAT, COMPLETIONS
 
 
 def command(as_json: AsJson = False, redis: RedisUrl = None) -> None:
-    """Show the workers, models and queues, and what will bite."""
+    """Show the workers, models and queues, and any warnings."""
     fleet = ask(redis, lambda caller: caller.fleet())
     if as_json:
         print_json(fleet)
@@ -19,6 +21,7 @@ def command(as_json: AsJson = False, redis: RedisUrl = None) -> None:
 
 def _workers(fleet: Fleet) -> list[Line]:
     names = [worker.name for worker in fleet.workers]
+    ambiguous = _served_with_different_weights(fleet)
     rows = [
         {
             "WORKER": worker.name,
@@ -31,23 +34,47 @@ def _workers(fleet: Fleet) -> list[Line]:
             "SUCCEEDED": worker.succeeded,
             "FAILED": worker.failed,
             "MEAN": duration(worker.mean_seconds) if worker.succeeded or worker.failed else None,
+            "VERSION": f"{worker.version}/{worker.script_version}",
             "CAPABILITIES": ", ".join(worker.capabilities),
-            "MODELS": ", ".join(_offer(worker, model) for model in worker.models),
+            "MODELS": ", ".join(_describe(worker, model, model in ambiguous) for model in worker.models),
         }
         for worker in fleet.workers
     ]
     return table(rows) or [NO_WORKERS]
 
 
-def _offer(worker: WorkerStatus, model: str) -> str:
-    """The model, and whether the engine goes on from half an answer of it."""
-    answers = worker.continuation.get(model, {})
-    chat, completions = answers.get(CHAT), answers.get(COMPLETIONS)
+def _served_with_different_weights(fleet: Fleet) -> set[str]:
+    served = {pair for worker in fleet.workers for pair in worker.weights.items()}
+    return {model for model, count in Counter(model for model, _ in served).items() if count > 1}
+
+
+def _describe(worker: WorkerStatus, model: str, with_weights: bool) -> str:
+    """The model's name, and what partial answers of it the worker's engine can resume."""
+    notes = [_resumes(worker, model) or _continues(worker, model)]
+    if with_weights and model in worker.weights:
+        notes.append(f"weights {worker.weights[model]}")
+    return f"{model} ({'; '.join(filter(None, notes))})" if any(notes) else model
+
+
+def _resumes(worker: WorkerStatus, model: str) -> str:
+    """Such as `continues text+reasoning+json?`, where `?` marks a best effort."""
+    kinds = [
+        kind if support == "yes" else f"{kind}?"
+        for kind, support in worker.resumes.get(model, {}).items()
+        if support in ("yes", "best-effort")
+    ]
+    return f"continues {'+'.join(kinds)}" if kinds else ""
+
+
+def _continues(worker: WorkerStatus, model: str) -> str:
+    """For a worker that lists nothing that it resumes, as one of release 0.1.0 never does."""
+    by_route = worker.continuation.get(model, {})
+    chat, completions = by_route.get(CHAT), by_route.get(COMPLETIONS)
     if chat == "yes":
-        return f"{model} (continues)"
+        return "continues"
     if chat == "no":
-        return f"{model} ({'continues completions only' if completions == 'yes' else 'does not continue'})"
-    return f"{model} (continuation unknown)" if chat else model
+        return "continues completions only" if completions == "yes" else "does not continue"
+    return "continuation unknown" if chat else ""
 
 
 def _models(fleet: Fleet) -> list[Line]:

@@ -17,4 +17,4 @@ for i = 1, #counts, 2 do
   pools[#pools + 1] = { counts[i], counts[i + 1], call('SCARD', P .. 'serves:' .. counts[i]) }
 end
 local info = redis.pcall('INFO', 'memory', 'persistence')
-return { workers, pools, call('HGET', SHARD, 'settings') or '{}', type(info) == 'string' and info or '' }
+return { workers, pools, call('HGETALL', SHARD), type(info) == 'string' and info or '' }

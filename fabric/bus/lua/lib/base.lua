@@ -10,6 +10,11 @@ local SHARD = KEYS[1]
 local P = string.sub(SHARD, 1, -#'shard' - 1)
 local params = cjson.decode(ARGV[1])
 
+local header = call('HMGET', SHARD, 'min_version', 'settings', 'replication')
+local min_version = tonumber(header[1]) or 1
+if min_version > SCRIPT_VERSION then return { '!outdated', min_version } end
+if min_version < OLDEST_COMPATIBLE then redis.pcall('HSET', SHARD, 'min_version', OLDEST_COMPATIBLE) end
+
 local STEPS = 200 -- jobs that one call assigns, ends or moves; the next call goes on from there
 local INLINE = 65536 -- larger payloads are fetched, so that they hold up nobody else's
 
@@ -26,7 +31,7 @@ end
 
 local stored_settings
 local function setting(name)
-  stored_settings = stored_settings or cjson.decode(call('HGET', SHARD, 'settings') or '{}')
+  stored_settings = stored_settings or cjson.decode(header[2] or '{}')
   return stored_settings[name] or DEFAULT_SETTINGS[name]
 end
 

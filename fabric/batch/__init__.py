@@ -1,1 +1,1 @@
-"""Runs a file of requests in OpenAI's batch format, and goes on from wherever it was stopped."""
+"""Runs a file of requests in OpenAI's batch format, and resumes after an interruption."""

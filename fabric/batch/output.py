@@ -1,7 +1,7 @@
 """The output file, which is also the only record of a batch's progress.
 
-Each line's id names the input and the request's number in it. So the file itself says whose it is and
-what is left to do, wherever it is moved.
+Each line's id names the input and the request's number in it. So the file itself says which input it
+belongs to and what is left to do, wherever it is moved.
 """
 
 import base64
@@ -15,19 +15,19 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, BinaryIO, Self
 
-from fabric.batch.source import HAS_NUL, Line, Source
+from fabric.batch.source import HAS_NUL, BatchInput, BatchLine
 from fabric.errors import EngineError, FabricError, InvalidRequest
 from fabric.sdk.results import Reply, decode
 
-# What Python's splitlines() and some editors take for the end of a line, and halves of characters.
+# What Python's splitlines() and some editors take for the end of a line, and lone surrogates.
 _UNSAFE = re.compile(r"[\x85\u2028\u2029\ud800-\udfff]")
 
 
-class Output:
-    """Appends one line for each request. Only one process at a time has a file open as this."""
+class BatchOutput:
+    """Appends one line for each request. A lock keeps a second process from the same file."""
 
-    def __init__(self, path: Path, source: Source, *, retry: bool) -> None:
-        """Takes stock of an earlier run. With `retry`, its failures are taken out, to be run again."""
+    def __init__(self, path: Path, source: BatchInput, *, retry: bool) -> None:
+        """Reads the lines of an earlier run. With `retry`, its failures are taken out, to be run again."""
         if path.exists() and not path.is_file():
             raise InvalidRequest(f"--output must be a plain file, since a rerun reads it: {path} is not")
         self.path = path.resolve()
@@ -48,18 +48,18 @@ class Output:
         with self._file:
             os.fsync(self._file.fileno())
 
-    def __contains__(self, line: Line) -> bool:
+    def __contains__(self, line: BatchLine) -> bool:
         return bool(self._written[line.number])
 
-    def write(self, line: Line, ending: Reply | FabricError) -> None:
+    def write(self, line: BatchLine, result: Reply | FabricError) -> None:
         """Once this returns, the line outlives the process."""
         response = error = None
-        if isinstance(ending, Reply):
-            response = _response(200, ending)
+        if isinstance(result, Reply):
+            response = _response(200, result)
         else:
-            error = {"code": ending.code, "message": str(ending)}
-            if isinstance(ending, EngineError):
-                response = _response(ending.status, ending)
+            error = {"code": result.code, "message": str(result)}
+            if isinstance(result, EngineError):
+                response = _response(result.status, result)
         record = {
             "id": f"{self._prefix}{line.number}",
             "custom_id": line.custom_id,

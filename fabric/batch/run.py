@@ -14,8 +14,8 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from fabric.batch.output import Output
-from fabric.batch.source import Line, Source
+from fabric.batch.output import BatchOutput
+from fabric.batch.source import BatchInput, BatchLine
 from fabric.core.session import Session
 from fabric.errors import BusUnavailable, FabricError, InvalidRequest, JobNotFound, QueueFull, UnknownModel
 from fabric.jobs import JobOptions
@@ -28,37 +28,37 @@ Targets = dict[tuple[str | None, str], str | FabricError]
 
 
 async def run(
-    caller: Session,
-    source: Source,
+    session: Session,
+    source: BatchInput,
     path: Path,
     options: JobOptions,
     *,
     window: int | None,
     retry: bool,
-    say: Callable[[str], None],
-) -> Output:
+    warn: Callable[[str], None],
+) -> BatchOutput:
     """Returns the closed output, for its counts."""
-    targets = await _resolve(caller, source)
+    targets = await _resolve(session, source)
     models = {model for model in targets.values() if isinstance(model, str)}
-    workers = (await caller.fleet()).workers
+    workers = (await session.fleet()).workers
     for model in sorted(models):
         if not any(worker.serves(model, options.requires) for worker in workers):
-            say(f"No worker is ready for {' + '.join([model, *options.requires])}. Its lines wait for one.")
+            warn(f"No worker is ready for {' + '.join([model, *options.requires])}. Its lines wait for one.")
     with (
-        Output(path, source, retry=retry) as output,
+        BatchOutput(path, source, retry=retry) as output,
         contextlib.closing(Progress(source.count, done=output.succeeded + output.failed)) as progress,
-        contextlib.closing(Window(caller.fleet, models, options.requires, window)) as jobs,
+        contextlib.closing(Window(session.fleet, models, options.requires, window)) as jobs,
     ):
         batch = hashlib.sha256(source.digest.encode() + os.fsencode(output.path)).hexdigest()[:32]
 
-        async def finish(line: Line) -> None:
+        async def finish(line: BatchLine) -> None:
             keyed = replace(options, idempotency_key=f"batch:{batch}:{line.number}")
-            ending = await _answer(caller, line, targets[line.request.model, line.request.route], keyed)
-            output.write(line, ending)
-            progress.advance(failed=isinstance(ending, FabricError))
-            if ending.job_id:
+            result = await _answer(session, line, targets[line.request.model, line.request.route], keyed)
+            output.write(line, result)
+            progress.advance(failed=isinstance(result, FabricError))
+            if result.job_id:
                 with contextlib.suppress(BusUnavailable):  # it expires by itself
-                    await caller.forget(ending.job_id)
+                    await session.forget(result.job_id)
 
         for line in source:
             if line not in output:
@@ -68,13 +68,13 @@ async def run(
     return output
 
 
-async def _resolve(caller: Session, source: Source) -> Targets:
+async def _resolve(session: Session, source: BatchInput) -> Targets:
     """Each model's full name, or why its lines fail. If all would fail, that is the command's error."""
     targets: Targets = {}
     errors = []
     for model, route in source.targets:
         try:
-            targets[model, route] = await caller.resolve(model, route)
+            targets[model, route] = await session.resolve(model, route)
         except (UnknownModel, InvalidRequest) as error:
             targets[model, route] = error
             errors.append(error)
@@ -84,17 +84,17 @@ async def _resolve(caller: Session, source: Source) -> Targets:
 
 
 async def _answer(
-    caller: Session, line: Line, model: str | FabricError, options: JobOptions
+    session: Session, line: BatchLine, model: str | FabricError, options: JobOptions
 ) -> Reply | FabricError:
-    """How the line ended. Trouble with Redis is no fault of the line's: if it lasts, it ends the run."""
+    """How the line ended. A lasting Redis outage or full queue is raised, and ends the whole run."""
     if isinstance(model, FabricError):
         return model
 
     async def ask() -> Reply:
         while True:
-            job_id = await caller.submit(replace(line.request, model=model), options)
+            job_id = await session.submit(replace(line.request, model=model), options)
             with contextlib.suppress(JobNotFound):  # Redis lost it
-                return await AsyncStream(partial(caller.follow, job_id)).result()
+                return await AsyncStream(partial(session.follow, job_id)).result()
 
     try:
         return await patiently(ask)

@@ -18,7 +18,7 @@ from fabric.sdk import bodies
 HAS_NUL = "has NUL bytes, as UTF-16 and binary files do. Save it as UTF-8 text"
 
 
-class Line(Struct, frozen=True, array_like=True):
+class BatchLine(Struct, frozen=True, array_like=True):
     """One request of the file. Its number counts from 1, and blank lines do not count."""
 
     number: int
@@ -26,7 +26,7 @@ class Line(Struct, frozen=True, array_like=True):
     request: Request
 
 
-class Source:
+class BatchInput:
     """The requests of a file with no bad line.
 
     They are kept in a temporary file: memory stays small, a pipe can be the input, and what runs is what
@@ -53,10 +53,10 @@ class Source:
     def close(self) -> None:
         self._spool.close()
 
-    def __iter__(self) -> Iterator[Line]:
+    def __iter__(self) -> Iterator[BatchLine]:
         self._spool.seek(0)
         while size := int.from_bytes(self._spool.read(4)):
-            yield msgspec.msgpack.decode(self._spool.read(size), type=Line)
+            yield msgspec.msgpack.decode(self._spool.read(size), type=BatchLine)
 
     @property
     def digest(self) -> str:
@@ -82,14 +82,14 @@ class Source:
         if not self.count:
             raise InvalidRequest(f"{path} holds no requests")
 
-    def _keep(self, line: Line) -> None:
+    def _keep(self, line: BatchLine) -> None:
         request = line.request
         self._hash.update(msgspec.msgpack.encode((line.custom_id, request.route, request.body)))
         packed = msgspec.msgpack.encode(line)
         self._spool.write(len(packed).to_bytes(4) + packed)
         self.targets.add((request.model, request.route))
 
-    def _parse(self, text: str) -> Line:
+    def _parse(self, text: str) -> BatchLine:
         fields = _object(text)
         if "prompt" in fields and "body" not in fields and "url" not in fields:
             custom_id, route = fields.pop("custom_id", str(self.count)), routes.CHAT
@@ -103,10 +103,10 @@ class Source:
         request = bodies.service(
             route, self._complete(route, body), None, {}, streamed=False, content_type=None
         )
-        return Line(self.count, custom_id, request)
+        return BatchLine(self.count, custom_id, request)
 
     def _complete(self, route: str, body: dict[str, Any]) -> dict[str, Any]:
-        """The body with the command's defaults, asking for a whole reply."""
+        """The body with the command's defaults, asking for a unary reply."""
         if body.get("stream") is True:
             body = {name: value for name, value in body.items() if name not in ("stream", "stream_options")}
         if self._model and not body.get("model"):

@@ -57,7 +57,7 @@ def prompt(tokens: int) -> str:
 async def sample(
     target: Target, prompt: Prompt, max_tokens: int, *, timeout: float = Load.timeout, due: float = math.inf
 ) -> Sample:
-    """Times one request, from when it was `due` if it starts late: a stall must not hide its own cost."""
+    """Times one request, from when it was `due` if it starts late, which avoids coordinated omission."""
     timing, texts = Sample(min(due, perf_counter())), []
 
     def on_output(text: str) -> None:
@@ -77,28 +77,28 @@ async def sample(
 
 async def run(target: Target, load: Load, on_end: Callable[[Sample], None] = lambda _: None) -> Report:
     """Sends the load, and waits for the answers that are still on their way when it ends."""
-    tally, began = _Tally(), perf_counter()
-    turns = iter(range(load.requests)) if load.requests else itertools.count()
+    totals, began = _Totals(), perf_counter()
+    remaining = iter(range(load.requests)) if load.requests else itertools.count()
 
     async def send(due: float = math.inf) -> None:
         timing = await sample(
             target, prompt(load.prompt_tokens), load.max_tokens, timeout=load.timeout, due=due
         )
-        tally.add(timing)
+        totals.add(timing)
         on_end(timing)
 
-    async def call_in_turn() -> None:
-        while perf_counter() - began < load.seconds and next(turns, None) is not None:
+    async def closed_loop() -> None:
+        while perf_counter() - began < load.seconds and next(remaining, None) is not None:
             await send()
-            await asyncio.sleep(0)  # a request may fail without ever yielding
+            await asyncio.sleep(0)  # a request that fails at once never yields to the event loop
 
     if load.rate:
         await on_schedule(send, itertools.islice(arrivals(load.rate, load.seconds, load.seed), load.requests))
     else:
-        await asyncio.gather(*(call_in_turn() for _ in range(load.concurrency)))
-    # Arrivals may stop well before the time is up, and a rate is over that silence too.
-    least = 0 if tally.count == load.requests else load.seconds
-    return tally.report(load, max(perf_counter() - began, least))
+        await asyncio.gather(*(closed_loop() for _ in range(load.concurrency)))
+    # The last Poisson arrival may come well before the end, but throughput is over the whole duration.
+    least = 0 if totals.count == load.requests else load.seconds
+    return totals.report(load, max(perf_counter() - began, least))
 
 
 def arrivals(rate: float, seconds: float, seed: int) -> Iterator[float]:
@@ -118,7 +118,7 @@ async def on_schedule(send: Callable[[float], Coroutine[Any, Any, None]], times:
             sending.create_task(send(began + at))
 
 
-class _Tally:
+class _Totals:
     def __init__(self) -> None:
         self.count = self._tokens = 0
         self._errors: Counter[str] = Counter()

@@ -13,7 +13,7 @@ from fabric.bench.targets import Target
 
 
 async def sweep(target: Target, loads: Sequence[Load]) -> AsyncIterator[Report]:
-    # Not counted: it connects, has the model loaded, and turns a mistake into one message.
+    # A warm-up request, not counted. It connects, loads the model, and fails early on a wrong URL or model.
     if error := (await sample(target, prompt(loads[0].prompt_tokens), 1, timeout=loads[0].timeout)).error:
         raise error
     for number, load in enumerate(loads, 1):

@@ -1,4 +1,4 @@
-"""What load is aimed at: the fabric through its SDK, or any OpenAI-style URL."""
+"""The system under test: the fabric through its SDK, or any OpenAI-style URL."""
 
 import contextlib
 from collections.abc import AsyncIterator, Callable, Mapping
@@ -9,7 +9,8 @@ from yarl import URL
 
 from fabric.errors import EngineError, InvalidRequest
 from fabric.protocol import sse
-from fabric.protocol.answer import Answer, loads
+from fabric.protocol.chat import ChatAccumulator
+from fabric.protocol.json import loads
 from fabric.sdk.asynchronous import AsyncClient
 from fabric.sdk.bodies import Prompt
 
@@ -45,13 +46,13 @@ class UrlTarget:
     async def ask(self, prompt: Prompt, max_tokens: int, on_output: Callable[[str], None]) -> int | None:
         messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
         body = {"messages": messages, "max_tokens": max_tokens, **self._body}
-        answer, splitter = Answer(), sse.Splitter()
+        answer, splitter = ChatAccumulator(), sse.Splitter()
         async with _checked(self._session.post(self._url, json=body)) as response:
             async for data in response.content.iter_any():
                 for event in splitter.feed(data):
-                    step = answer.add(sse.payload(event))
-                    if step and (step.text or step.reasoning or step.tool_calls):
-                        on_output(step.text)
+                    delta = answer.add(sse.payload(event))
+                    if delta and (delta.text or delta.reasoning or delta.tool_calls):
+                        on_output(delta.text)
         if answer.finish_reason in (None, "abort", "error"):
             raise EngineError("The answer ended with no finish reason")
         return answer.usage.completion_tokens if answer.usage else None
@@ -111,8 +112,8 @@ async def _checked(
     try:
         async with request as response:
             if response.status != 200:
-                said = (await response.read())[:200].decode(errors="replace").strip()
-                raise EngineError(f"HTTP {response.status}: {said}", status=response.status)
+                detail = (await response.read())[:200].decode(errors="replace").strip()
+                raise EngineError(f"HTTP {response.status}: {detail}", status=response.status)
             yield response
     except aiohttp.ClientConnectorError as error:
         raise EngineError(f"Cannot connect to {error.host}:{error.port}. Is the server running?") from None

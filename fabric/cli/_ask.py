@@ -1,4 +1,4 @@
-"""How a command puts one question to the fabric."""
+"""Runs the async part of a command, with a session that is open for just that long."""
 
 import asyncio
 from collections.abc import Awaitable, Callable
@@ -9,9 +9,9 @@ from fabric.core.session import Session
 T = TypeVar("T")
 
 
-def ask(redis: str | None, question: Callable[[Session], Awaitable[T]]) -> T:
+def ask(redis: str | None, operation: Callable[[Session], Awaitable[T]]) -> T:
     async def main() -> T:
-        async with Session(redis) as caller:
-            return await question(caller)
+        async with Session(redis) as session:
+            return await operation(session)
 
     return asyncio.run(main())

@@ -7,29 +7,30 @@ from fabric.fleet import WorkerStatus
 
 HISTORY = 20
 _BARS = "▁▂▃▄▅▆▇█"
-_WINDOW = 3.0  # seconds; looks and heartbeats are out of step, so one interval may hold two beats or none
+# Seconds to average over. Samples are not aligned with heartbeats, so one interval may hold two or none.
+_WINDOW = 3.0
 
 
 class Rates:
-    """Tokens per second at each of the latest looks: in all, and by worker id."""
+    """Tokens per second at each of the latest samples: in total, and by worker id."""
 
     def __init__(self) -> None:
         self.total = collections.deque[float](maxlen=HISTORY)
         self.workers: dict[str, collections.deque[float]] = {}
-        self._looks = collections.deque[tuple[float, dict[str, int]]]()
+        self._samples = collections.deque[tuple[float, dict[str, int]]]()
 
     def add(self, now: float, workers: Sequence[WorkerStatus]) -> None:
-        while len(self._looks) > 1 and now - self._looks[1][0] >= _WINDOW:
-            self._looks.popleft()
+        while len(self._samples) > 1 and now - self._samples[1][0] >= _WINDOW:
+            self._samples.popleft()
         self.workers = {w.id: self.workers.get(w.id, collections.deque(maxlen=HISTORY)) for w in workers}
         for worker in workers:
-            for then, totals in self._looks:
+            for then, totals in self._samples:
                 if worker.id in totals:
                     self.workers[worker.id].append(max(0, worker.tokens - totals[worker.id]) / (now - then))
                     break
-        if self._looks:
+        if self._samples:
             self.total.append(sum(rates[-1] for rates in self.workers.values() if rates))
-        self._looks.append((now, {worker.id: worker.tokens for worker in workers}))
+        self._samples.append((now, {worker.id: worker.tokens for worker in workers}))
 
 
 def sparkline(values: Sequence[float]) -> str:

@@ -1,6 +1,5 @@
 """`fabric batch`"""
 
-import sys
 from contextlib import closing
 from pathlib import Path
 from typing import Annotated
@@ -8,8 +7,8 @@ from typing import Annotated
 import typer
 
 from fabric.cli._options import RedisUrl
+from fabric.cli._print import note
 from fabric.errors import InvalidRequest
-from fabric.text import printable
 
 DAY = 86_400
 MAX_STATUS = 100  # higher ones mean a signal to a shell, and 256 would wrap round to success
@@ -49,33 +48,29 @@ def command(
     Run it again to go on after an interruption. The exit status counts the failed lines, up to 100.
     """
     from fabric import service
-    from fabric.batch.output import Output
+    from fabric.batch.output import BatchOutput
     from fabric.batch.run import run
-    from fabric.batch.source import Source
+    from fabric.batch.source import BatchInput
     from fabric.core.session import Session
     from fabric.sdk.bodies import job_options
 
     chosen = {"priority": priority, "tenant": tenant, "requires": requires or (), "timeout": timeout}
     options = job_options({**chosen, "preemptible": True, "keep": DAY})
 
-    async def main(source: Source) -> Output:
-        async with Session(redis, name="batch") as caller:
-            return await run(caller, source, output, options, window=window, retry=retry, say=_say)
+    async def main(source: BatchInput) -> BatchOutput:
+        async with Session(redis, name="batch") as session:
+            return await run(session, source, output, options, window=window, retry=retry, warn=note)
 
     try:
         if output.exists() and output.samefile(file):
             raise InvalidRequest(f"{output} is the input. Choose another --output")
-        with closing(Source(file, model=model, max_tokens=max_tokens, complain=_say)) as source:
+        with closing(BatchInput(file, model=model, max_tokens=max_tokens, complain=note)) as source:
             written = service.run(main(source))
     except OSError as error:
         raise InvalidRequest(f"{error.filename or 'Cannot write'}: {error.strerror}") from None
     except KeyboardInterrupt:
-        _say("Stopped. The same command goes on from here.")
+        note("Stopped. The same command goes on from here.")
         raise
     advice = " The same command tries those again." if written.failed and retry else ""
-    _say(f"{output}: {written.succeeded} done, {written.failed} failed.{advice}")
+    note(f"{output}: {written.succeeded} done, {written.failed} failed.{advice}")
     raise typer.Exit(min(written.failed, MAX_STATUS))
-
-
-def _say(message: str) -> None:
-    print(printable(message), file=sys.stderr)

@@ -1,7 +1,6 @@
 """`fabric bench`"""
 
 import math
-import sys
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -9,8 +8,8 @@ import msgspec
 import typer
 
 from fabric.cli._options import AsJson, RedisUrl
+from fabric.cli._print import note
 from fabric.errors import InvalidRequest
-from fabric.text import printable
 
 _DEFAULT_CONCURRENCY, _DEFAULT_SECONDS = "8", 10
 _MOST = 100_000
@@ -21,7 +20,7 @@ def command(
     model: Annotated[str | None, typer.Option(help="May be left out when there is only one.")] = None,
     concurrency: Annotated[
         str | None,
-        typer.Option(help="Callers that each ask again at once.  [default: 8]", metavar="N,..."),
+        typer.Option(help="Concurrent callers, in a closed loop.  [default: 8]", metavar="N,..."),
     ] = None,
     rate: Annotated[
         str | None, typer.Option(help="Poisson arrivals a second instead.", metavar="R,...")
@@ -99,7 +98,7 @@ def command(
     if plot:
         plotting.draw(reports, plot)
     for message, count in commonest_errors(reports):
-        print(f"{count:,} failed: {printable(message)}", file=sys.stderr)
+        note(f"{count:,} failed: {message}")
     if any(report.failed for report in reports):
         raise typer.Exit(1)
 

@@ -13,7 +13,7 @@ from fabric.fleet import Policy, ShardSettings
 
 
 def _setting(metavar: str, help: str) -> Any:
-    """Its variable is this command's own, so that a worker's FABRIC_SHARD changes nothing here."""
+    """With no `envvar`, the flag reads FABRIC_CONFIGURE_*, so a worker's FABRIC_SHARD has no effect here."""
     return typer.Option(metavar=metavar, help=help)
 
 
@@ -36,9 +36,11 @@ def command(
     given = {name: context.params[name] for name in ShardSettings.__struct_fields__}
     changes = {name: value for name, value in given.items() if value is not None}
 
-    async def configure(caller: Session) -> list[dict[str, object]]:
-        numbers = await caller.shards() if shard is None else [shard]
-        return [{"shard": n, **msgspec.structs.asdict(await caller.configure(n, **changes))} for n in numbers]
+    async def configure(session: Session) -> list[dict[str, object]]:
+        numbers = await session.shards() if shard is None else [shard]
+        return [
+            {"shard": n, **msgspec.structs.asdict(await session.configure(n, **changes))} for n in numbers
+        ]
 
     shards = ask(redis, configure)
     if as_json:

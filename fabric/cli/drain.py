@@ -22,22 +22,22 @@ def command(
     """Give a worker no new jobs. Those that can continue elsewhere move, and it finishes the rest."""
     if undo and wait:
         raise InvalidRequest("--wait is for draining, so it does not go with --undo.")
-    ask(redis, lambda caller: _drain(caller, worker, undo, wait))
+    ask(redis, lambda session: _drain(session, worker, undo, wait))
 
 
-async def _drain(caller: Session, name: str, undo: bool, wait: bool) -> None:
+async def _drain(session: Session, name: str, undo: bool, wait: bool) -> None:
     def named(workers: tuple[WorkerStatus, ...]) -> list[WorkerStatus]:
         return [worker for worker in workers if name in (worker.name, worker.id)]
 
-    workers = (await caller.fleet()).workers
-    if not (named(workers) and await caller.drain(name, undo=undo)):
+    workers = (await session.fleet()).workers
+    if not (named(workers) and await session.drain(name, undo=undo)):
         others = ", ".join(sorted({worker.name for worker in workers})[:50])
         choices = f"The workers are: {others}." if others else "No worker is alive."
         raise InvalidRequest(f"No live worker has the name or id {name!r}. {choices}")
-    matched = named((await caller.fleet()).workers)
+    matched = named((await session.fleet()).workers)
     if wait and (running := sum(worker.running for worker in matched)):
         note(f"Waiting for {running} running job(s).")
         while any(worker.running for worker in matched):
             await asyncio.sleep(0.2)
-            matched = named((await caller.fleet()).workers)
+            matched = named((await session.fleet()).workers)
     print_lines(Line(f"{w.name} is {w.state}, with {w.running} job(s) running.") for w in matched)

@@ -40,7 +40,7 @@ def command(
     keywords: dict[str, Any] = {name: value for name, value in given.items() if value is not None}
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")
-    show = _harmless if sys.stdout.isatty() else str
+    show = _escape_controls if sys.stdout.isatty() else str
     last = "\n"
     with Client(redis) as client, client.stream(prompt, model=model, system=system, **keywords) as chunks:
         try:
@@ -62,6 +62,6 @@ def _read_stdin() -> str:
         raise InvalidRequest("The prompt on stdin is not UTF-8 text") from None
 
 
-def _harmless(text: str) -> str:
+def _escape_controls(text: str) -> str:
     """A model may repeat whatever it was fed, so its control codes must not reach a terminal."""
     return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda found: printable(found[0]), text)

@@ -47,20 +47,20 @@ def command(
     if not 0.05 <= interval <= 3600:
         raise InvalidRequest("--interval is from 0.05 to 3600 seconds.")
     with contextlib.suppress(KeyboardInterrupt):
-        ask(redis, lambda caller: _watch(caller, interval, frames or (None if sys.stdout.isatty() else 1)))
+        ask(redis, lambda session: _watch(session, interval, frames or (None if sys.stdout.isatty() else 1)))
 
 
-async def _watch(caller: Session, interval: float, frames: int | None) -> None:
-    view = View(await caller.fleet())  # a wrong address is an error; only a later loss is waited out
+async def _watch(session: Session, interval: float, frames: int | None) -> None:
+    view = FleetView(await session.fleet())  # a wrong URL fails here; a later outage is only shown
     with contextlib.nullcontext(_print_frame) if frames else _screen() as draw:
         if not frames:
             draw(view.lines())
         for _ in range(frames) if frames else itertools.count():
             await asyncio.sleep(interval)
             try:
-                view.update(await caller.fleet())
+                view.update(await session.fleet())
             except BusUnavailable as error:
-                view.trouble = str(error)
+                view.outage = str(error)
             draw(view.lines())
 
 
@@ -88,7 +88,7 @@ def _screen() -> Iterator[Draw]:
 
 @contextlib.contextmanager
 def _keyboard() -> Iterator[None]:
-    """Keeps typing off the screen, and makes Q a Ctrl-C."""
+    """Turns off the terminal's echo, and makes Q act as Ctrl-C."""
     if sys.platform == "win32" or not sys.stdin.isatty():
         yield
         return
@@ -112,7 +112,7 @@ def _keyboard() -> Iterator[None]:
         termios.tcsetattr(keyboard, termios.TCSAFLUSH, before)
 
 
-class View:
+class FleetView:
     """The fleet as last seen, and its recent past."""
 
     def __init__(self, fleet: Fleet) -> None:
@@ -121,7 +121,7 @@ class View:
         self.update(fleet)
 
     def update(self, fleet: Fleet) -> None:
-        self._fleet, self._seen, self.trouble = fleet, time.strftime("%H:%M:%S"), ""
+        self._fleet, self._seen, self.outage = fleet, time.strftime("%H:%M:%S"), ""
         self._rates.add(time.monotonic(), fleet.workers)
         self._jobs = {m.name: self._jobs.get(m.name, collections.deque(maxlen=HISTORY)) for m in fleet.models}
         for model in fleet.models:
@@ -139,8 +139,8 @@ class View:
         summary = Line(
             f"{counts}  tokens/s {rates[-1]:.0f} {sparkline(rates)}" if rates else counts, bold=True
         )
-        if self.trouble:
-            return [summary, Line(f"Out of date, trying again. {self.trouble}", color="red")]
+        if self.outage:
+            return [summary, Line(f"Out of date, trying again. {self.outage}", color="red")]
         return [summary]
 
     def _models(self) -> list[Line]:

@@ -18,7 +18,7 @@ CONNECT_SECONDS = 30
 SILENCE_SECONDS = 300
 
 
-class Context(contextlib.AsyncExitStack):
+class RunContext(contextlib.AsyncExitStack):
     """Connections are made when a step first needs them, and closed with the run."""
 
     def __init__(self, client: AsyncClient | None, keywords: Mapping[str, Any]) -> None:
@@ -28,13 +28,13 @@ class Context(contextlib.AsyncExitStack):
             raise InvalidRequest("A pipeline's run is many jobs, so it cannot have an idempotency key.")
         self._client = client
         self.timeout = checked.timeout
-        self.params = _given(keywords)
+        self.params = _without_none(keywords)
         """Generation parameters, for model steps."""
-        self.params["extra_body"] = _given(keywords.get("extra_body") or {})
+        self.params["extra_body"] = _without_none(keywords.get("extra_body") or {})
         self.options = {
             name: self.params.pop(name) for name in JobOptions.__struct_fields__ if name in self.params
         }
-        """For every job of the run."""
+        """Job options, for every job of the run."""
         self.options.pop("timeout", None)
         self.usage = Usage(0, 0, 0)
 
@@ -49,7 +49,7 @@ class Context(contextlib.AsyncExitStack):
         timeout = aiohttp.ClientTimeout(sock_connect=CONNECT_SECONDS, sock_read=SILENCE_SECONDS)
         return self.push_async_exit(aiohttp.ClientSession(timeout=timeout))
 
-    def count(self, more: Usage) -> None:
+    def add_usage(self, more: Usage) -> None:
         self.usage = Usage(
             self.usage.input_tokens + more.input_tokens,
             self.usage.output_tokens + more.output_tokens,
@@ -57,6 +57,6 @@ class Context(contextlib.AsyncExitStack):
         )
 
 
-def _given(values: Mapping[str, Any]) -> dict[str, Any]:
-    """Some clients send null for all that their user left out, which must not undo a step's own choice."""
+def _without_none(values: Mapping[str, Any]) -> dict[str, Any]:
+    """Drops None. Some clients send null for each unset field, which must not override a step's setting."""
     return {name: value for name, value in values.items() if value is not None}

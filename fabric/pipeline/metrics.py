@@ -10,7 +10,7 @@ from prometheus_client import Counter, Gauge, Histogram
 _SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300)
 
 
-class _Metrics:
+class _PipelineMetrics:
     def __init__(self, subject: str, *labels: str) -> None:
         prefix = f"fabric_pipeline_{subject}"
 
@@ -27,11 +27,11 @@ class _Metrics:
 
     @contextlib.contextmanager
     def measure(self, *labels: str) -> Iterator[Callable[[], None]]:
-        """Spans one run or step, and gives the function to call at each part of its output."""
+        """Times one run or step, and yields the function to call at each part of its output."""
         began = last = time.monotonic()
         wait, between = self._first.labels(*labels), self._between.labels(*labels)
 
-        def tick() -> None:
+        def on_output() -> None:
             nonlocal last, wait
             now = time.monotonic()
             wait.observe(now - last)
@@ -40,7 +40,7 @@ class _Metrics:
         state = "failed"
         try:
             with self._pending.labels(*labels).track_inprogress():
-                yield tick
+                yield on_output
             state = "done"
             self._latency.labels(*labels).observe(time.monotonic() - began)
         except asyncio.CancelledError:
@@ -50,5 +50,5 @@ class _Metrics:
             self._ended.labels(*labels, state).inc()
 
 
-RUNS = _Metrics("run", "pipeline")
-STEPS = _Metrics("step", "pipeline", "step")
+RUNS = _PipelineMetrics("run", "pipeline")
+STEPS = _PipelineMetrics("step", "pipeline", "step")

@@ -5,10 +5,10 @@ from collections.abc import Callable, Mapping
 from typing import Any, Self
 
 from fabric.errors import InvalidRequest
-from fabric.pipeline.context import Context
+from fabric.pipeline.context import RunContext
 from fabric.pipeline.graph import Edge, Graph, Hook, Node, PartHook
 from fabric.pipeline.results import Data, Outputs
-from fabric.pipeline.run import Run
+from fabric.pipeline.run import PipelineRun
 from fabric.pipeline.steps import Function, Step
 from fabric.pipeline.streams import AsyncParts, Parts
 from fabric.sdk import default
@@ -99,10 +99,10 @@ class Pipeline:
         """The graph as a Mermaid flowchart."""
         return self._graph.mermaid()
 
-    def _prepare(self, inputs: Mapping[str, Any], client: AsyncClient | None, keywords: Data) -> Run:
+    def _prepare(self, inputs: Mapping[str, Any], client: AsyncClient | None, keywords: Data) -> PipelineRun:
         if not isinstance(client, AsyncClient | None):
             raise InvalidRequest(f"arun and astream take an AsyncClient, not a {type(client).__name__}.")
-        return Run(self.name, self._graph, inputs, Context(client, keywords))
+        return PipelineRun(self.name, self._graph, inputs, RunContext(client, keywords))
 
 
 def _blocking(client: Client | None) -> Client:

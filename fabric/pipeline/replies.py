@@ -1,10 +1,11 @@
-"""Turns what a model or an HTTP service says into a step's parts and output."""
+"""Turns the reply of a model or an HTTP service into a step's parts and output."""
 
 from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable
 
 from fabric.errors import EngineError, StreamInterrupted
 from fabric.pipeline.results import Data
-from fabric.protocol import answer, sse
+from fabric.protocol import sse
+from fabric.protocol.chat import ChatAccumulator, ChatDelta
 from fabric.sdk.results import Chunk, Result, decode
 
 Emit = Callable[[Data], Awaitable[None]]
@@ -12,17 +13,17 @@ Emit = Callable[[Data], Awaitable[None]]
 MAX_REPLY = 256 * 2**20  # as for a job's output
 
 
-async def emit_words(said: Chunk | Result | answer.Step, emit: Emit) -> None:
-    if said.reasoning:
-        await emit({"text": said.text, "reasoning": said.reasoning})
-    elif said.text:
-        await emit({"text": said.text})
+async def emit_text(delta: Chunk | Result | ChatDelta, emit: Emit) -> None:
+    if delta.reasoning:
+        await emit({"text": delta.text, "reasoning": delta.reasoning})
+    elif delta.text:
+        await emit({"text": delta.text})
 
 
-def ending(whole: Result | answer.Answer) -> Data:
-    """What a model's output has besides its words. Its `text` is for the answer that had none."""
-    calls = {"tool_calls": whole.tool_calls} if whole.tool_calls else {}
-    return {"text": "", "finish_reason": whole.finish_reason, **calls}
+def final_fields(answer: Result | ChatAccumulator) -> Data:
+    """The fields of a model's output that are not streamed. The empty `text` is a default."""
+    calls = {"tool_calls": answer.tool_calls} if answer.tool_calls else {}
+    return {"text": "", "finish_reason": answer.finish_reason, **calls}
 
 
 def as_output(reply: object) -> Data:
@@ -31,9 +32,9 @@ def as_output(reply: object) -> Data:
 
 
 async def read(chunks: AsyncIterable[bytes], content_type: Callable[[], str | None], emit: Emit) -> Data:
-    """Reads a reply whose type is known by its first bytes. Events are emitted as they come."""
+    """Reads a unary reply, or emits each SSE event. `content_type` is known after the first chunk."""
     body = bytearray()
-    splitter, whole = sse.Splitter(), answer.Answer()
+    splitter, answer = sse.Splitter(), ChatAccumulator()
     unfinished = False
     async for chunk in _limited(chunks):
         if not sse.is_stream(content_type() or ""):
@@ -47,15 +48,15 @@ async def read(chunks: AsyncIterable[bytes], content_type: Callable[[], str | No
                 await emit({"text": payload.decode(errors="replace")})
             elif event.get("error"):
                 raise EngineError(f"The stream ended in an error: {event['error']!s:.500}", body=payload)
-            elif "choices" in event and (said := whole.add(payload)):
-                unfinished = whole.finish_reason is None
-                await emit_words(said, emit)
+            elif "choices" in event and (delta := answer.add(payload)):
+                unfinished = answer.finish_reason is None
+                await emit_text(delta, emit)
             else:
                 await emit(event)
     if unfinished or splitter.rest.strip():
-        raise StreamInterrupted("The stream broke off before its end", text=whole.text)
+        raise StreamInterrupted("The stream broke off before its end", text=answer.text)
     if sse.is_stream(content_type() or ""):
-        return ending(whole) if whole.finish_reason else {}
+        return final_fields(answer) if answer.finish_reason else {}
     return as_output(decode(bytes(body), content_type() or ""))
 
 

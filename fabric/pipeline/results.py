@@ -1,4 +1,4 @@
-"""What a run hands back."""
+"""The data that steps exchange, and what a run returns."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -7,6 +7,9 @@ from fabric.sdk.results import Usage
 
 Data = dict[str, Any]
 """A step's input, its output, or a part of that."""
+
+BLACK_LIST = "downstream_black_list"
+"""The output key with which a step prunes its successors. The name is OPEA's."""
 
 
 def text_of(data: Data) -> str:

@@ -19,14 +19,14 @@ class Sentence(NamedTuple):
     text: str
 
 
-class Sentences:
-    """A sentence is known to have ended at the next character: `3.` may go on `14`, and `。` with `」`."""
+class SentenceSplitter:
+    """Ends a sentence only once it has seen the next character: `14` may follow `3.`, and `」` `。`."""
 
     def __init__(self) -> None:
         self._gap: list[str] = []
         self._text: list[str] = []
         self._stop = ""
-        """The stop that the text ends with, not counting closing quotes and brackets."""
+        """The punctuation mark that the text ends with, not counting closing quotes and brackets."""
 
     def feed(self, chunk: str) -> list[Sentence]:
         """The sentences that this chunk completes."""

@@ -1,4 +1,4 @@
-"""The kinds of step. None keeps anything from one call to the next, so runs can share them."""
+"""The kinds of step. They are stateless, so runs can share them."""
 
 import contextlib
 import inspect
@@ -12,7 +12,7 @@ import anyio.to_thread
 from fabric import tracing
 from fabric.errors import EngineError, InvalidRequest
 from fabric.pipeline import replies
-from fabric.pipeline.context import Context
+from fabric.pipeline.context import RunContext
 from fabric.pipeline.results import Data
 from fabric.sdk import bodies
 
@@ -20,21 +20,21 @@ _END = object()
 _ERROR_BYTES = 65_536
 
 
-class Call(NamedTuple):
+class StepCall(NamedTuple):
     """One call of a step."""
 
     inputs: Data
-    context: Context
+    context: RunContext
     emit: replies.Emit
-    """Passes on a part of the output. It waits while the caller's reader is behind."""
+    """Streams one part of the output. It waits while the run's reader is behind (backpressure)."""
     live: bool
-    """Whether anything takes the parts before the step ends."""
+    """Whether a reader, a hook or a successor consumes the parts before the step ends."""
 
 
 class Step(ABC):
     @abstractmethod
-    async def answer(self, call: Call) -> Data:
-        """Returns the output, less what it has emitted."""
+    async def answer(self, call: StepCall) -> Data:
+        """Runs the step. Returns the fields of its output that it has not already emitted."""
 
 
 class Function(Step):
@@ -44,16 +44,18 @@ class Function(Step):
         self._function = function
         self._blocks = not (inspect.iscoroutinefunction(function) or inspect.isasyncgenfunction(function))
 
-    async def answer(self, call: Call) -> Data:
-        made = await _in_thread(self._function, call.inputs) if self._blocks else self._function(call.inputs)
-        if inspect.isawaitable(made):
-            made = await made
-        if inspect.isgenerator(made):
-            made = _from_thread(made)
-        if not inspect.isasyncgen(made):
-            return as_data(made, "the function")
-        async with contextlib.aclosing(made):
-            async for part in made:
+    async def answer(self, call: StepCall) -> Data:
+        result = (
+            await _in_thread(self._function, call.inputs) if self._blocks else self._function(call.inputs)
+        )
+        if inspect.isawaitable(result):
+            result = await result
+        if inspect.isgenerator(result):
+            result = _from_thread(result)
+        if not inspect.isasyncgen(result):
+            return as_data(result, "the function")
+        async with contextlib.aclosing(result):
+            async for part in result:
                 await call.emit(as_data(part, "the generator"))
         return {}
 
@@ -76,7 +78,7 @@ class Model(Step):
         self._keywords = {"model": bodies.model_name(model), **keywords}
         self._fixed = fixed
 
-    async def answer(self, call: Call) -> Data:
+    async def answer(self, call: StepCall) -> Data:
         inputs, context = call.inputs, call.context
         key = next((key for key in ("messages", "prompt", "text") if key in inputs), None)
         if key is None:
@@ -88,13 +90,13 @@ class Model(Step):
         if call.live:
             async with context.client.stream(inputs[key], **keywords) as chunks:
                 async for chunk in chunks:
-                    await replies.emit_words(chunk, call.emit)
+                    await replies.emit_text(chunk, call.emit)
                 result = await chunks.result()
-        else:  # a job that has delivered nothing can always start again
+        else:  # a unary job can always be retried from its start
             result = await context.client.generate(inputs[key], **keywords)
-            await replies.emit_words(result, call.emit)
-        context.count(result.usage)
-        return replies.ending(result)
+            await replies.emit_text(result, call.emit)
+        context.add_usage(result.usage)
+        return replies.final_fields(result)
 
 
 class Service(Step):
@@ -116,7 +118,7 @@ class Service(Step):
         self._route = route
         self._keywords = {"model": model, **keywords}
 
-    async def answer(self, call: Call) -> Data:
+    async def answer(self, call: StepCall) -> Data:
         client, keywords = call.context.client, self._keywords | call.context.options
         if not (call.inputs | self._fields).get("stream"):
             return replies.as_output(await client.request(self._route, call.inputs, **keywords))
@@ -144,7 +146,7 @@ class Url(Step):
         if token:
             self._headers["Authorization"] = f"Bearer {token}"
 
-    async def answer(self, call: Call) -> Data:
+    async def answer(self, call: StepCall) -> Data:
         import aiohttp
 
         body = bodies.encode(call.inputs)
@@ -155,22 +157,22 @@ class Url(Step):
             ) as reply:
                 if reply.status < 300:
                     return await replies.read(reply.content.iter_any(), lambda: reply.content_type, call.emit)
-                said = await reply.content.read(_ERROR_BYTES)
+                detail = await reply.content.read(_ERROR_BYTES)
         except aiohttp.ClientError as error:  # whose text may quote the whole URL
             why = getattr(error, "strerror", None) or type(error).__name__
             raise EngineError(f"No whole reply from {self._address}: {why}") from None
         raise EngineError(
-            f"{self._address} answered {reply.status}: {said[:500].decode(errors='replace').strip()}",
+            f"{self._address} answered {reply.status}: {detail[:500].decode(errors='replace').strip()}",
             status=reply.status if reply.status >= 400 else 502,
-            body=said,
+            body=detail,
             content_type=reply.content_type,
         )
 
 
-def as_data(value: object, giver: str) -> Data:
-    """A copy, so that one step's changes to it are not another's."""
+def as_data(value: object, origin: str) -> Data:
+    """Checks that a user's function gave a mapping, and copies it so that steps share no dict."""
     if not isinstance(value, Mapping):
-        raise TypeError(f"{giver} must give a dict, not {type(value).__name__}")
+        raise TypeError(f"{origin} must give a dict, not {type(value).__name__}")
     return dict(value)
 
 

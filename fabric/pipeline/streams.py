@@ -12,8 +12,8 @@ from fabric.sdk.blocking import Client
 READ_AHEAD = 32
 
 
-class Buffer:
-    """Holds the steps back while their reader is behind. A model's tokens then wait in Redis."""
+class PartBuffer:
+    """Backpressure: `put` blocks a step while the reader is behind. A model's tokens then wait in Redis."""
 
     def __init__(self) -> None:
         self._parts: asyncio.Queue[Part | None] = asyncio.Queue()
@@ -36,18 +36,19 @@ class Buffer:
         return part
 
 
-class _Driver:
+class _RunTask:
     """Runs the steps in a task of their own, for as long as someone iterates over `parts`."""
 
-    def __init__(self, execute: Callable[[Buffer], Coroutine[Any, Any, Outputs]]) -> None:
+    def __init__(self, execute: Callable[[PartBuffer], Coroutine[Any, Any, Outputs]]) -> None:
         self._execute = execute
         self._task: asyncio.Task[Outputs] | None = None
 
     async def parts(self) -> AsyncGenerator[Part, None]:
-        buffer = Buffer()
+        buffer = PartBuffer()
         task = self._task = asyncio.create_task(self._execute(buffer))
         task.add_done_callback(lambda _: buffer.end())
-        task.add_done_callback(lambda _: task.cancelled() or task.exception())  # a reader may leave first
+        # Retrieves the exception, or asyncio would log it when the reader has already left.
+        task.add_done_callback(lambda _: task.cancelled() or task.exception())
         try:
             while part := await buffer.get():
                 yield part
@@ -65,16 +66,16 @@ class _Driver:
 class AsyncParts:
     """Leaving cancels the run: at the end of an `async with` block, or with no block, of the loop."""
 
-    def __init__(self, execute: Callable[[Buffer], Coroutine[Any, Any, Outputs]]) -> None:
-        self._driver = _Driver(execute)
-        self._parts = self._driver.parts()
+    def __init__(self, execute: Callable[[PartBuffer], Coroutine[Any, Any, Outputs]]) -> None:
+        self._run = _RunTask(execute)
+        self._parts = self._run.parts()
         self._in_block = False
 
     async def result(self) -> Outputs:
         """What `arun` would give. Waits for it, and skips the parts that have not been read."""
         async for _ in self._parts:
             pass
-        return self._driver.result()
+        return self._run.result()
 
     async def aclose(self) -> None:
         await self._parts.aclose()
@@ -98,17 +99,17 @@ class AsyncParts:
 class Parts:
     """Leaving cancels the run: at the end of a `with` block, or with no block, of the loop."""
 
-    def __init__(self, execute: Callable[[Buffer], Coroutine[Any, Any, Outputs]], client: Client) -> None:
-        self._client = client  # a client that nothing refers to is closed
-        self._driver = _Driver(execute)
-        self._parts = client.portal.iterate(self._driver.parts())
+    def __init__(self, execute: Callable[[PartBuffer], Coroutine[Any, Any, Outputs]], client: Client) -> None:
+        self._client = client  # keeps it alive: a client closes when it is garbage collected
+        self._run = _RunTask(execute)
+        self._parts = client.portal.iterate(self._run.parts())
         self._in_block = False
 
     def result(self) -> Outputs:
         """What `run` would give. Waits for it, and skips the parts that have not been read."""
         for _ in self._parts:
             pass
-        return self._driver.result()
+        return self._run.result()
 
     def close(self) -> None:
         self._parts.close()

@@ -4,8 +4,8 @@ import json
 
 import pytest
 
-from fabric.batch.output import Output
-from fabric.batch.source import Source
+from fabric.batch.output import BatchOutput
+from fabric.batch.source import BatchInput
 from fabric.core.session import MAX_BODY
 from fabric.errors import EngineError, InvalidRequest, JobTimeout
 
@@ -21,7 +21,7 @@ def load(tmp_path):
     def load(content=CLEAN, model="x", max_tokens=9):
         path = tmp_path / "in.jsonl"
         path.write_bytes(content.encode() if isinstance(content, str) else content)
-        sources.append(Source(path, model=model, max_tokens=max_tokens, complain=load.complaints.append))
+        sources.append(BatchInput(path, model=model, max_tokens=max_tokens, complain=load.complaints.append))
         return sources[-1]
 
     load.complaints = []
@@ -111,7 +111,7 @@ def test_utf_16_is_named_once_in_either_file(load, out, encoding):
 
 def finish(path, source):
     """Writes whatever is missing, and tells how many lines that was."""
-    with Output(path, source, retry=False) as output:
+    with BatchOutput(path, source, retry=False) as output:
         missing = [line for line in source if line not in output]
         for line in missing:
             output.write(line, JobTimeout("é\u2028"))
@@ -160,7 +160,7 @@ def test_taking_failures_out_keeps_the_lock_the_link_and_the_mode(load, out, tmp
     finish(out, source)
     out.chmod(0o600)
     link.symlink_to(out)
-    with Output(link, source, retry=True), pytest.raises(InvalidRequest, match="Another"):
+    with BatchOutput(link, source, retry=True), pytest.raises(InvalidRequest, match="Another"):
         finish(out, source)
     assert (out.read_bytes(), out.stat().st_mode & 0o777, link.is_symlink()) == (b"", 0o600, True)
     assert {path.name for path in tmp_path.iterdir()} == {"in.jsonl", "out.jsonl", "link"}
@@ -168,6 +168,6 @@ def test_taking_failures_out_keeps_the_lock_the_link_and_the_mode(load, out, tmp
 
 def test_a_reply_that_is_not_json_is_kept_as_base64(load, out):
     source = load()
-    with Output(out, source, retry=False) as output:
+    with BatchOutput(out, source, retry=False) as output:
         output.write(next(iter(source)), EngineError("no", status=503, body=b"\xff", content_type="a/b"))
     assert json.loads(out.read_text())["response"]["body"] == {"content_type": "a/b", "base64": "/w=="}

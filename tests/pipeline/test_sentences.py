@@ -4,13 +4,13 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from fabric.pipeline.sentences import Sentences
+from fabric.pipeline.sentences import SentenceSplitter
 
 seeded = settings(derandomize=True, deadline=None, max_examples=200)
 
 
 def split(chunks):
-    splitter = Sentences()
+    splitter = SentenceSplitter()
     return [sentence for chunk in chunks for sentence in splitter.feed(chunk)] + splitter.flush()
 
 
@@ -67,4 +67,4 @@ def test_any_text_splits_the_same_in_any_chunks_and_loses_nothing(data):
     [("Hello. W", "Hello."), ("好。再", "好。"), ("好吗?好", "好吗?"), ("A heading\n", "A heading")],
 )
 def test_a_sentence_is_given_up_before_the_text_ends(text, sentence):
-    assert [whole.text for whole in Sentences().feed(text)] == [sentence]
+    assert [whole.text for whole in SentenceSplitter().feed(text)] == [sentence]

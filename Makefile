@@ -2,15 +2,41 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
+PYTEST := $(BIN)/pytest --numprocesses auto --dist worksteal
 
-.PHONY: demo test lint constraints
+# The tests whose outcome can depend on the kind of Redis.
+CORE_TESTS := tests/sdk tests/bus tests/worker tests/dispatch
+SERVER_TESTS := $(CORE_TESTS) tests/faults/test_redis.py tests/faults/test_failover.py \
+	tests/gateway/test_keys.py tests/cli/test_status.py
+
+# With no bytecode cache, each of the tests' many processes would compile its imports again.
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: demo test test-all test-slow test-redis test-valkey test-cluster lint constraints
+.NOTPARALLEL:
 
 demo: .venv/.local
 	@$(BIN)/fabric demo
 
-# For example: make test ARGS='-m "not real" tests/gateway'
+# ARGS goes to pytest. For example: make test ARGS='tests/gateway -k keys'
 test: .venv/.dev
-	$(BIN)/pytest --numprocesses auto --maxprocesses 8 --dist worksteal $(ARGS)
+	$(PYTEST) -m "not real and not slow" $(ARGS)
+
+test-all: test test-slow test-redis test-valkey test-cluster
+
+# Real engines, the long runs, and the checks that download large tools.
+test-slow: .venv/.dev
+	$(PYTEST) -m "real or slow" $(ARGS)
+
+# This one also starts every command as a user would, with no fork server.
+test-redis: .venv/.dev
+	FABRIC_TEST_SERVER=redis FABRIC_TEST_NO_FORK=1 $(PYTEST) -m "not real" $(SERVER_TESTS) $(ARGS)
+
+test-valkey: .venv/.dev
+	FABRIC_TEST_SERVER=valkey $(PYTEST) -m "not real" $(SERVER_TESTS) $(ARGS)
+
+test-cluster: .venv/.dev
+	FABRIC_TEST_SERVER=valkey FABRIC_TEST_CLUSTER=1 $(PYTEST) -m "not real and not standalone" $(CORE_TESTS) $(ARGS)
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

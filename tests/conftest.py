@@ -1,10 +1,12 @@
 """Fixtures for every test.
 
 FABRIC_TEST_SERVER=valkey|redis|PATH chooses the server, and FABRIC_TEST_CLUSTER=1 puts `rig` on a Cluster.
-FABRIC_TEST_STRICT=1 fails a test that would be skipped.
+FABRIC_TEST_STRICT=1 fails a test that would be skipped, unless it needs a chat-tuned model and has none.
+FABRIC_TEST_NO_FORK=1 starts each `fabric` command in a new interpreter: see support/forkserver.py.
 """
 
 import contextlib
+import gc
 import os
 import signal
 
@@ -37,8 +39,27 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.skip("needs a single server"))
 
 
+def pytest_collection_finish():
+    gc.freeze()  # or every full collection would walk the test modules and the large clients that they import
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_auto_num_workers():
+    """Tests mostly wait for their processes, so there is work for more runners than cores."""
+    if "PYTEST_XDIST_AUTO_NUM_WORKERS" in os.environ:
+        return None
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return min(2 * cores, 12)
+
+
+def _may_skip(report):
+    reason = report.longrepr[2] if isinstance(report.longrepr, tuple) else ""
+    excused = reason.removeprefix("Skipped: ").startswith("needs a chat-tuned model")
+    return excused or not os.environ.get("FABRIC_TEST_STRICT")
+
+
 def _without_skip(report):
-    if report.skipped and os.environ.get("FABRIC_TEST_STRICT"):
+    if report.skipped and not _may_skip(report):
         report.outcome, report.longrepr = "failed", f"FABRIC_TEST_STRICT allows no skip: {report.longrepr}"
     return report
 

@@ -10,7 +10,7 @@ import pytest
 
 import fabric
 
-pytestmark = [pytest.mark.standalone, pytest.mark.timeout(600)]
+pytestmark = [pytest.mark.slow, pytest.mark.standalone, pytest.mark.timeout(600)]
 
 ROOT = Path(__file__).parents[2]
 FENCE = " or job.attempt ~= attempt"

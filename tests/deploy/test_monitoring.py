@@ -15,7 +15,7 @@ from tests.support.ports import free_port
 from tests.support.servers import AOF, RedisServer
 from tests.support.waiting import until
 
-pytestmark = [pytest.mark.standalone, pytest.mark.timeout(300)]
+pytestmark = [pytest.mark.slow, pytest.mark.standalone, pytest.mark.timeout(300)]
 
 HELLO = {"model": "chat", "messages": [{"role": "user", "content": "hi"}]}
 

@@ -44,6 +44,7 @@ def pod(name):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="the API server runs only on Linux")
+@pytest.mark.slow
 def test_a_real_api_server_accepts_the_manifests(rig):
     store, peer, port = (free_port() for _ in range(3))
     etcd = f"http://127.0.0.1:{store}"
@@ -81,6 +82,7 @@ def test_a_real_api_server_accepts_the_manifests(rig):
     assert "unknown field" in run(*apply, input=mistyped).stderr
 
 
+@pytest.mark.slow
 def test_the_manifests_refer_to_what_exists():
     pods = [
         thing["spec"]["template"] for thing in manifests().values() if "template" in thing.get("spec", ())
@@ -102,6 +104,7 @@ def test_the_manifests_refer_to_what_exists():
         assert settings(containers[container]["args"])["grace"] + 10 < spec["terminationGracePeriodSeconds"]
 
 
+@pytest.mark.slow
 def test_the_pods_commands_pass_their_probes_and_the_engine_outlives_the_drain(rig):
     engine, metrics = rig.engine(), free_port()
     containers = pod("engine")[1] | pod("gateway")[1]
@@ -130,6 +133,7 @@ def test_the_pods_commands_pass_their_probes_and_the_engine_outlives_the_drain(r
     assert (worker.wait(), hook.wait()) == (0, 0)
 
 
+@pytest.mark.slow
 def test_compose_reads_its_file_and_gives_each_service_its_own_login(tmp_path):
     copy = shutil.copytree(DEPLOY, tmp_path / "deploy", ignore=shutil.ignore_patterns("secrets"))
     urls = make_secrets(copy / "secrets")

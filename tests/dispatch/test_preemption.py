@@ -12,9 +12,22 @@ from tests.support import until
 BATCH = {"priority": -10, "preemptible": True}
 
 
+async def submit_later(stage, **options):
+    """Waits for Redis's next millisecond, since jobs that begin in the same one yield in any order."""
+
+    async def now():
+        seconds, micros = await stage.shard.link.call("TIME")
+        return int(seconds) * 1000 + int(micros) // 1000
+
+    before = await now()
+    while await now() == before:
+        pass
+    return await stage.submit(**options)
+
+
 async def test_the_job_with_least_to_lose_yields_and_later_goes_first(stage):
     a, b = await stage.worker("a", capacity=2, pace=0.001), await stage.worker("b", pace=1)
-    old, middle, young, waiting = [await stage.submit(**BATCH) for _ in range(4)]
+    old, middle, young, waiting = [await submit_later(stage, **BATCH) for _ in range(4)]
     attempt = (await b.jobs())[young]
     await b.write(young)
 

@@ -36,10 +36,58 @@ def command(
     max_body: Annotated[
         int, typer.Option(envvar="FABRIC_MAX_BODY", metavar="BYTES", help="The largest request body.")
     ] = 32 * 2**20,
+    max_buffered: Annotated[
+        int | None,
+        typer.Option(
+            envvar="FABRIC_MAX_BUFFERED",
+            metavar="BYTES",
+            help="Request bodies in memory at once. Default: 512 MiB.",
+        ),
+    ] = None,
+    max_connections: Annotated[
+        int,
+        typer.Option(envvar="FABRIC_MAX_CONNECTIONS", metavar="N", help="Open connections, in each process."),
+    ] = 20_000,
+    tenant_share: Annotated[
+        float,
+        typer.Option(
+            envvar="FABRIC_TENANT_SHARE",
+            metavar="FRACTION",
+            help="How much of those two limits one tenant may take.",
+        ),
+    ] = 0.5,
+    idle_timeout: Annotated[
+        float,
+        typer.Option(
+            envvar="FABRIC_IDLE_TIMEOUT", metavar="SECONDS", help="Close a connection that sends no request."
+        ),
+    ] = 65,
+    send_timeout: Annotated[
+        float,
+        typer.Option(
+            envvar="FABRIC_SEND_TIMEOUT",
+            metavar="SECONDS",
+            help="Close a connection that reads nothing of its reply.",
+        ),
+    ] = 30,
     keep_alive: Annotated[
         float,
         typer.Option(envvar="FABRIC_KEEP_ALIVE", metavar="SECONDS", help="The longest silence in a stream."),
     ] = 10,
+    keep_alive_after: Annotated[
+        float,
+        typer.Option(
+            envvar="FABRIC_KEEP_ALIVE_AFTER",
+            metavar="SECONDS",
+            help="Begin a running job's stream after this long with no output.",
+        ),
+    ] = 20,
+    keep_alive_queued: Annotated[
+        bool,
+        typer.Option(
+            "--keep-alive-queued", envvar="FABRIC_KEEP_ALIVE_QUEUED", help="Do that for queued jobs too."
+        ),
+    ] = False,
     grace: Annotated[
         float,
         typer.Option(envvar="FABRIC_GRACE", metavar="SECONDS", help="Time for open requests after SIGTERM."),
@@ -51,7 +99,7 @@ def command(
     from fabric import service
     from fabric.errors import InvalidRequest
     from fabric.gateway import GatewaySettings
-    from fabric.gateway.processes import Supervisor, serve
+    from fabric.gateway.prefork import PreforkServer, serve
 
     if not 1 <= processes <= 256:
         raise InvalidRequest("--processes must be between 1 and 256")
@@ -61,7 +109,14 @@ def command(
         no_auth=no_auth,
         cors_origins=tuple(cors_origin or ()),
         max_body=max_body,
+        max_buffered=max_buffered,
+        max_connections=max_connections,
+        tenant_share=tenant_share,
+        idle_timeout=idle_timeout,
+        send_timeout=send_timeout,
         keep_alive=keep_alive,
+        keep_alive_after=keep_alive_after,
+        keep_alive_queued=keep_alive_queued,
         grace=grace,
         pipelines=tuple(pipeline or ()),
     )
@@ -69,4 +124,4 @@ def command(
     if processes == 1:
         service.run(serve(settings, redis))
     else:
-        service.run(Supervisor(settings, redis, processes, json_logs=json_logs).run())
+        service.run(PreforkServer(settings, redis, processes, json_logs=json_logs).run())

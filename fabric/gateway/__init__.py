@@ -1,7 +1,7 @@
 """The HTTP front. It keeps no state of its own, so any gateway serves any job.
 
-A request passes through server (connections), api (routes), access (keys), intake (headers and body
-to a job) and relay (a job's output to the client). Only server and exchange know the HTTP library.
+A request passes through `middleware` (errors, CORS, auth) to its handler in `routes/`. There `body` and
+`parsing` turn it into a job, and `relay` writes the job's output to the client. `app` has the routing table.
 """
 
 from fabric.gateway.server import Gateway

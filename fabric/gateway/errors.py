@@ -2,9 +2,9 @@
 
 import math
 import re
-from typing import TYPE_CHECKING, ClassVar
+from typing import ClassVar
 
-import msgspec
+from aiohttp import web
 
 from fabric.errors import (
     BusUnavailable,
@@ -18,52 +18,63 @@ from fabric.errors import (
     StreamInterrupted,
     UnknownModel,
 )
+from fabric.gateway.responses import bytes_response, json_response
 from fabric.protocol import routes, sse
-from fabric.protocol.answer import loads_object
-
-if TYPE_CHECKING:
-    from fabric.gateway.exchange import Exchange
+from fabric.protocol.apis import api_for
+from fabric.protocol.base import error_type
 
 
-class Refused(FabricError):
-    """A request that the gateway itself turns away."""
+class GatewayError(FabricError):
+    """An error that only exists over HTTP."""
 
     status: ClassVar[int]
 
 
-class Unauthorized(Refused):
+class Unauthorized(GatewayError):
     status, code = 401, "invalid_api_key"
 
 
-class Forbidden(Refused):
+class Forbidden(GatewayError):
     status, code = 403, "forbidden"
 
 
-class NoSuchRoute(Refused):
+class UnknownRoute(GatewayError):
     status, code = 404, "unknown_route"
 
 
-class WrongMethod(Refused):
+class MethodNotAllowed(GatewayError):
     status, code = 405, "method_not_allowed"
 
+    def __init__(self, allowed: list[str]) -> None:
+        super().__init__(f"This route takes {' or '.join(allowed)}")
+        self.allowed = allowed
 
-class TooSlow(Refused):
+
+class RequestTimeout(GatewayError):
     status, code = 408, "request_timeout"
 
 
-class TooLarge(Refused):
+class RequestTooLarge(GatewayError):
     status, code = 413, "request_too_large"
 
 
-class RateLimited(Refused):
+class UnsupportedEncoding(GatewayError):
+    status, code = 415, "unsupported_encoding"
+
+
+class RateLimited(GatewayError):
     status, code = 429, "rate_limit_exceeded"
 
-    def __init__(self, message: str, wait: float) -> None:
+    def __init__(self, message: str, retry_after: float = 1) -> None:
         super().__init__(message)
-        self.wait = wait
+        self.retry_after = retry_after
 
 
-class ShuttingDown(Refused):
+class InternalError(GatewayError):
+    status = 500
+
+
+class ShuttingDown(GatewayError):
     status, code = 503, "shutting_down"
 
 
@@ -77,84 +88,74 @@ _STATUSES: dict[type[FabricError], int] = {
     BusUnavailable: 503,
     JobTimeout: 504,
 }
-# The names that OpenAI's and Anthropic's clients know.
-_TYPES = {
-    401: "authentication_error",
-    403: "permission_error",
-    404: "not_found_error",
-    429: "rate_limit_error",
-}
-_SEQUENCE_NUMBER = re.compile(rb'"sequence_number": ?(\d{1,18})')
+_REDIS_ADDRESS = re.compile(r"\bRedis at \S*[^\s.,:]")
+
+
+def routing_error(request: web.Request, error: web.HTTPException) -> FabricError:
+    """The router's 404 or 405 as one of our own errors."""
+    if isinstance(error, web.HTTPMethodNotAllowed):
+        return MethodNotAllowed(sorted(error.allowed_methods))
+    path, served = request.rel_url.raw_path, (*routes.STANDARD, "/v1/models")
+    if f"/v1{path}" in served:
+        hint = "An OpenAI client's base URL ends in /v1"
+    elif path.startswith("/v1/v1/") and path.removeprefix("/v1") in served:
+        hint = "An Anthropic client's base URL does not end in /v1"
+    else:
+        hint = f"It serves {', '.join(served)} and /v1/jobs/ID"
+    return UnknownRoute(f"This gateway has no route {path[:256]!r}. {hint}")
 
 
 def status_of(error: FabricError) -> int:
-    if isinstance(error, Refused | EngineError):
+    if isinstance(error, GatewayError | EngineError):
         return error.status if error.status >= 400 else 502
-    if type(error) in _STATUSES:
-        return _STATUSES[type(error)]
+    for kind, status in _STATUSES.items():
+        if isinstance(error, kind):
+            return status
     return status_of(error.__cause__) if isinstance(error.__cause__, FabricError) else 500
 
 
-def describe(error: FabricError) -> dict[str, object]:
-    """OpenAI's error object."""
-    status = status_of(error)
-    return {
-        # Where Redis is, and as whom we log in, is not a client's business.
-        "message": "Redis is unavailable. Try again" if isinstance(error, BusUnavailable) else str(error),
-        "type": _TYPES.get(status, "invalid_request_error" if status < 500 else "api_error"),
-        "param": None,
-        "code": error.code,
-    }
+def public_message(error: FabricError) -> str:
+    """The message for a tenant, who must not learn where Redis is or as whom the gateway logs in."""
+    if isinstance(error, BusUnavailable):
+        return "Redis is unavailable. Try again"
+    return _REDIS_ADDRESS.sub("Redis", str(error))
 
 
-def report(exchange: "Exchange", error: FabricError, event_id: str | None = None) -> None:
-    """Ends the reply with the error, in the best way that is still open."""
-    if not exchange.begun:
-        _reply(exchange, error)
-    elif exchange.sends_events:
-        label = f"id: {event_id}\n".encode() if event_id else b""
-        exchange.write(label + _event(error, exchange.route, exchange.last))
-        exchange.end()
-    else:
-        exchange.cut()
-
-
-def _reply(exchange: "Exchange", error: FabricError) -> None:
-    status = status_of(error)
-    if status == 401:
-        exchange.add_header("WWW-Authenticate", "Bearer")
-    elif status in (429, 503):
-        exchange.add_header(
-            "Retry-After", str(math.ceil(error.wait if isinstance(error, RateLimited) else 1))
-        )
-
+def error_response(error: FabricError, route: str) -> web.Response:
+    """The reply for an error that comes before the status line. An engine's own error passes unchanged."""
+    status, api = status_of(error), api_for(route)
     if isinstance(error, EngineError) and error.content and not sse.is_stream(error.content_type):
-        exchange.send(status, error.content_type, error.content)
-    elif isinstance(error, EngineError) and _understood(error, exchange.route):
-        exchange.send(status, "application/json", sse.payload(error.content) or b"")
+        response = bytes_response(error.content, error.content_type, status)
+    elif event := _engine_event(error, route):
+        response = bytes_response(sse.payload(event) or b"", "application/json", status)
     else:
-        exchange.send_json(status, _body(error, exchange.route))
+        response = json_response(api.error_body(_error_object(error)), status)
+
+    if isinstance(error, MethodNotAllowed):
+        response.headers["Allow"] = ", ".join(error.allowed)
+    if status == 401:
+        response.headers["WWW-Authenticate"] = "Bearer"
+    if status in (429, 503):
+        retry_after = error.retry_after if isinstance(error, RateLimited) else 1
+        response.headers["Retry-After"] = str(math.ceil(retry_after))
+    # The official clients retry every 5xx twice, which would triple the attempts that the job has had.
+    if not (status == 429 or isinstance(error, BusUnavailable | ShuttingDown | RequestTimeout)):
+        response.headers["X-Should-Retry"] = "false"
+    return response
 
 
-def _body(error: FabricError, route: str) -> dict[str, object]:
-    anthropic = route in (routes.MESSAGES, routes.COUNT_TOKENS)
-    return {"type": "error", "error": describe(error)} if anthropic else {"error": describe(error)}
+def error_event(error: FabricError, route: str, last: bytes) -> bytes:
+    """The SSE event that ends a stream with the error. `last` is the output that was sent before it."""
+    return _engine_event(error, route) or api_for(route).error_event(_error_object(error), last)
 
 
-def _understood(error: EngineError, route: str) -> bool:
-    """Whether this is an engine's error event in the form that the route's clients take for one."""
-    payload = sse.payload(error.content) if sse.is_stream(error.content_type) else None
-    event = loads_object(payload) if payload else {}
-    return bool(event.get("type" if route in (routes.RESPONSES, routes.MESSAGES) else "error"))
+def _error_object(error: FabricError) -> dict[str, object]:
+    kind = error_type(status_of(error))
+    return {"message": public_message(error), "type": kind, "param": None, "code": error.code}
 
 
-def _event(error: FabricError, route: str, last: bytes) -> bytes:
-    if isinstance(error, EngineError) and _understood(error, route):
-        return error.content
-    body = _body(error, route)
-    if route == routes.RESPONSES:
-        # This dialect has the fields at the top. OpenAI's client raises only if `error` is there too.
-        number = max(map(int, _SEQUENCE_NUMBER.findall(last)), default=-1) + 1
-        body |= describe(error) | {"type": "error", "sequence_number": number}
-    name = b"event: error\n" if "type" in body else b""
-    return name + sse.encode(msgspec.json.encode(body))
+def _engine_event(error: FabricError, route: str) -> bytes | None:
+    """The engine's own error event, if it sent one that this route's clients will recognise."""
+    if isinstance(error, EngineError) and sse.is_stream(error.content_type):
+        return error.content if api_for(route).is_error_event(error.content) else None
+    return None

@@ -8,14 +8,16 @@ import time
 import typing
 from collections.abc import Iterable, Iterator
 
+from msgspec import Struct
 from prometheus_client import REGISTRY, CollectorRegistry, Counter, generate_latest
 from prometheus_client.core import GaugeMetricFamily, Metric
 from prometheus_client.multiprocess import MultiProcessCollector
 from prometheus_client.registry import Collector
 
 from fabric.core.session import Session
-from fabric.errors import BusUnavailable
+from fabric.errors import FabricError
 from fabric.fleet import Fleet, WorkerState
+from fabric.gateway.errors import public_message
 from fabric.gateway.source import Source
 from fabric.metrics import JobMetrics
 from fabric.service import log_job
@@ -23,40 +25,48 @@ from fabric.service import log_job
 SHARED_METRICS = "PROMETHEUS_MULTIPROC_DIR"
 """Names the folder in which several processes keep their counts. Read once, when Prometheus is imported."""
 
-_PATIENCE = 3  # seconds; a scrape must not hang with Redis
-_COMPLAINT_INTERVAL = 10
+_SCRAPE_TIMEOUT = 3  # seconds; a scrape must not hang with Redis
+_WARNING_INTERVAL = 10  # seconds
 _UNKNOWN = "(unknown)"
 
 log = logging.getLogger("fabric.gateway")
 
 
+class JobLabels(Struct, gc=False):
+    """What a job's metrics and log line say about its request."""
+
+    model: str
+    tenant: str
+    began: float
+    """When the gateway had the whole body, on the monotonic clock."""
+
+
 class Monitor:
-    def __init__(self, caller: Session) -> None:
-        self._caller = caller
-        self._next_complaint = 0.0
+    def __init__(self, session: Session) -> None:
+        self._session = session
+        self._next_warning = 0.0
         self._registry = CollectorRegistry()
         self._jobs = JobMetrics(self._registry)
         self._errors = Counter(
             "fabric_http_errors_total", "Replies with an error status.", ("status",), registry=self._registry
         )
 
-    def refused(self, status: int) -> None:
+    def count_error(self, status: int) -> None:
         self._errors.labels(status).inc()
 
-    def outage(self, error: BusUnavailable) -> None:
-        """Clients are told only that Redis is unavailable, so the reason is said here, now and then."""
-        if time.monotonic() > self._next_complaint:
-            self._next_complaint = time.monotonic() + _COMPLAINT_INTERVAL
+    def log_hidden(self, error: FabricError) -> None:
+        """Logs, at a limited rate, an error whose full message is kept from clients."""
+        if public_message(error) != str(error) and time.monotonic() > self._next_warning:
+            self._next_warning = time.monotonic() + _WARNING_INTERVAL
             log.warning("%s", error)
 
-    def detached(self, job_id: str, model: str, tenant: str) -> None:
+    def job_detached(self, job_id: str, labels: JobLabels) -> None:
         """The job goes on without this gateway. Its worker will count it."""
-        log_job("job detached", {"job": job_id, "model": model, "tenant": tenant})
+        log_job("job detached", {"job": job_id, "model": labels.model, "tenant": labels.tenant})
 
-    def ended(
-        self, source: Source, state: str, model: str, tenant: str, began: float, first_output: float | None
-    ) -> None:
+    def job_ended(self, source: Source, state: str, labels: JobLabels, first_output: float | None) -> None:
         """`state` is how the client saw it end, for a job whose own outcome never arrived."""
+        model, tenant, began = labels.model, labels.tenant, labels.began
         latency = time.monotonic() - began
         outcome = source.outcome
         state = outcome.state if outcome else state
@@ -85,10 +95,10 @@ class Monitor:
         reachable = GaugeMetricFamily("fabric_redis_up", "Whether Redis answered this scrape.")
         metrics = [reachable, *self._counts()]
         try:
-            async with asyncio.timeout(_PATIENCE):
-                metrics += _gauges(await self._caller.fleet(), set(await self._caller.models()))
+            async with asyncio.timeout(_SCRAPE_TIMEOUT):
+                metrics += _gauges(await self._session.fleet(), set(await self._session.models()))
             reachable.add_metric([], 1)
-        except (BusUnavailable, TimeoutError):
+        except (FabricError, TimeoutError):
             reachable.add_metric([], 0)
         return generate_latest(_Collected(metrics))
 

@@ -1,117 +1,117 @@
 """Reads what a request's headers and body ask of the fabric. The body itself is left as it is."""
 
-import email.parser
+import itertools
 import re
 from codecs import BOM_UTF8
 from collections.abc import Mapping
-from email.message import Message
-from email.utils import collapse_rfc2231_value
 
 import msgspec
-from msgspec import Struct
+from msgspec import Raw, Struct
 
 from fabric.errors import InvalidRequest
 from fabric.jobs import JobOptions, Request
 from fabric.protocol import routes
+from fabric.protocol.body import peek
+from fabric.protocol.multipart import MultipartForm, is_multipart
 
 # Every header that the gateway acts on. No other reaches a job, so no credential can.
-_OPTIONS = {f"x-fabric-{name.replace('_', '-')}": name for name in JobOptions.__struct_fields__}
-_OPTIONS["idempotency-key"] = "idempotency_key"
+_JOB_OPTIONS = {f"x-fabric-{name.replace('_', '-')}": name for name in JobOptions.__struct_fields__}
+_JOB_OPTIONS["idempotency-key"] = "idempotency_key"
 _FORWARDED = frozenset({"traceparent", "tracestate", "anthropic-version", "anthropic-beta"})
-_MEANINGFUL = ("x-fabric-", "idempotency-key", "prefer", *_FORWARDED)
+_PREFIXES = ("x-fabric-", "idempotency-key", "prefer", *_FORWARDED)
 
 _RESPOND_ASYNC = re.compile(r"(^|,)\s*respond-async\s*($|[,;])", re.IGNORECASE)
-_MOST_PARTS = 256
 
 
-class Wishes(Struct):
+class RequestOptions(Struct):
     """What the headers ask for."""
 
-    options: dict[str, str] = {}
+    job_options: dict[str, str] = {}
     forwarded: dict[str, str] = {}
+    """The headers that go on to the engine."""
     detach: bool = False
     respond_async: bool = False
 
+    @property
+    def detached(self) -> bool:
+        return self.detach or self.respond_async
 
-def read_headers(headers: Mapping[str, str]) -> Wishes:
+
+def parse_headers(headers: Mapping[str, str]) -> RequestOptions:
     found: dict[str, str] = {}
     for name, value in headers.items():
-        if (name := name.lower()).startswith(_MEANINGFUL):
+        if (name := name.lower()).startswith(_PREFIXES):
             found[name] = f"{found[name]}, {value}" if name in found else value
 
-    wishes = Wishes()
+    options = RequestOptions()
     for name, value in found.items():
         if not value.replace("\t", " ").isprintable():
             raise InvalidRequest(f"The header {name} is not text")
-        if name in _OPTIONS:
-            wishes.options[_OPTIONS[name]] = value
+        if name in _JOB_OPTIONS:
+            options.job_options[_JOB_OPTIONS[name]] = value
         elif name in _FORWARDED:
-            wishes.forwarded[name] = value
+            options.forwarded[name] = value
         elif name == "prefer":
-            wishes.respond_async = bool(_RESPOND_ASYNC.search(value))
+            options.respond_async = bool(_RESPOND_ASYNC.search(value))
         elif name == "x-fabric-detach":
-            wishes.detach = _flag(name, value)
+            options.detach = _flag(name, value)
         elif name.startswith("x-fabric-"):
             raise InvalidRequest(f"There is no header {name}")
-    return wishes
+    return options
 
 
-class _Fields(Struct, gc=False):
-    """All that the gateway needs from a body. The decoder checks the rest as it skips it."""
+class _RoutingFields(Struct, gc=False):
+    """All that the gateway needs from a body. The decoder checks the rest, and builds nothing for it."""
 
     model: str | None = None
     stream: bool | None = None
-    stream_format: object = None  # how speech asks for events
+    stream_format: Raw = Raw()  # how speech asks for events
 
 
-_decode = msgspec.json.Decoder(_Fields).decode
-_decode_names = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
+_decode = msgspec.json.Decoder(_RoutingFields).decode
+
+# `Model`, `MODEL` and the rest. A struct finds them without building a dict of all the body's keys.
+_MODEL_SPELLINGS = {"".join(letters) for letters in itertools.product(*zip("model", "MODEL", strict=True))}
+_Miscased = msgspec.defstruct("_Miscased", [(name, Raw, Raw()) for name in _MODEL_SPELLINGS - {"model"}])
+_decode_miscased = msgspec.json.Decoder(_Miscased).decode
 
 
-def read_request(route: str, content_type: str, body: bytes, headers: dict[str, str]) -> Request:
-    if route == routes.TRANSCRIPTIONS and content_type.lower().startswith("multipart/form-data"):
-        fields = _read_form(content_type, body)
+def parse_body(route: str, content_type: str, body: bytes, headers: dict[str, str]) -> Request:
+    if route in routes.UPLOADS and is_multipart(content_type):
+        fields = _parse_form(content_type, body)
     else:
         # Whatever the header says: `curl -d` calls JSON a form.
         content_type, body = "application/json", body.removeprefix(BOM_UTF8)
-        try:
-            fields = _decode(body if body.isascii() else body.decode())
-        except (ValueError, RecursionError) as error:
-            raise InvalidRequest(f"Bad JSON in the request's body: {error}") from None
-    streamed = bool(fields.stream) or fields.stream_format == "sse"
+        fields = _parse_json(body)
+    # Speech has no `stream` field in OpenAI's API: its audio is simply sent as it is made.
+    by_default = route == routes.SPEECH and fields.stream is None
+    streamed = by_default or bool(fields.stream) or fields.stream_format == Raw(b'"sse"')
     return Request(route, body, fields.model or None, streamed, content_type, headers)
 
 
-def names_model_plainly(request: Request) -> bool:
-    """False if an engine might read another model than we did: Ollama takes `Model` for `model`."""
-    if request.content_type != "application/json":
-        return True
-    try:
-        return all(name == "model" or name.lower() != "model" for name in _decode_names(request.body))
-    except (ValueError, RecursionError):
+def has_miscased_model(request: Request) -> bool:
+    """Whether an engine might read another model than we did: Ollama takes `Model` for `model`."""
+    if is_multipart(request.content_type):
         return False
+    return any(msgspec.structs.astuple(peek(_decode_miscased, request.body)))
 
 
-def _read_form(content_type: str, body: bytes) -> _Fields:
-    form = Message()
-    form["Content-Type"] = content_type
-    boundary = content_type.isascii() and form.get_boundary()
-    _, *parts = body.split(f"--{boundary}".encode(), _MOST_PARTS + 1) if boundary else [b""]
-    if not (parts and parts.pop().rstrip() == b"--"):
-        raise InvalidRequest(f"The body is not a whole multipart form of at most {_MOST_PARTS} parts")
+def _parse_json(body: bytes) -> _RoutingFields:
+    try:
+        if not body.isascii():
+            body.decode(errors="surrogatepass")  # the decoder does not check the strings that it skips
+        return peek(_decode, body)
+    except (ValueError, RecursionError) as error:
+        raise InvalidRequest(f"Bad JSON in the request's body: {error}") from None
 
-    values: dict[str, str] = {}
-    for part in parts:
-        end = part.find(b"\r\n\r\n", 0, 4096)
-        if end < 0:
-            raise InvalidRequest("A part of the form has no end to its headers")
-        head = email.parser.BytesHeaderParser().parsebytes(part[:end].lstrip())
-        name = collapse_rfc2231_value(head.get_param("name", "", "Content-Disposition"))
-        if name in values:
-            raise InvalidRequest(f"The form has two fields named {name}")
-        if name in ("model", "stream"):
-            values[name] = part[end + 4 :].removesuffix(b"\r\n").decode(errors="replace")
-    return _Fields(values.get("model"), _flag("stream", values.get("stream", "false")))
+
+def _parse_form(content_type: str, body: bytes) -> _RoutingFields:
+    try:
+        form = MultipartForm(body, content_type)
+        model, stream = form.get("model"), form.get("stream")
+    except ValueError as error:
+        raise InvalidRequest(str(error)) from None
+    return _RoutingFields(model, None if stream is None else _flag("stream", stream))
 
 
 def _flag(name: str, value: str) -> bool:

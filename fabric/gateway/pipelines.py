@@ -1,6 +1,6 @@
 """Serves a pipeline as a chat model."""
 
-import asyncio
+import contextlib
 import copy
 import logging
 import os
@@ -9,7 +9,7 @@ import secrets
 import sys
 import time
 import traceback
-from collections.abc import AsyncGenerator, Callable, Sequence
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -19,7 +19,8 @@ from fabric.core.feed import Feed, Piece
 from fabric.core.session import Session
 from fabric.core.spec import HOUR
 from fabric.errors import BusUnavailable, FabricError, InvalidRequest
-from fabric.gateway.source import Opener, Source
+from fabric.gateway.errors import RequestTooLarge
+from fabric.gateway.source import Source, SourceFactory
 from fabric.jobs import Head, JobOptions, Request
 from fabric.pipeline import Outputs, Pipeline, StepFailed
 from fabric.pipeline.links import BLACK_LIST
@@ -29,20 +30,21 @@ from fabric.sdk import bodies
 from fabric.sdk.asynchronous import AsyncClient
 from fabric.sdk.results import decode
 
+_MAX_ITEMS = 500_000  # a pipeline gets its body as Python objects, at about 100 bytes for each item
+
 log = logging.getLogger("fabric.gateway")
-_closing: set[asyncio.Task[None]] = set()
 
 
-def load(specs: Sequence[str]) -> dict[str, Opener]:
+def load(specs: Sequence[str]) -> dict[str, SourceFactory]:
     """Imports each NAME=module:attribute."""
     if os.getcwd() not in sys.path:
         sys.path.insert(0, os.getcwd())
-    openers: dict[str, Opener] = {}
+    factories: dict[str, SourceFactory] = {}
     for spec in specs:
         name, _, target = spec.rpartition("=")
         if not (name and name.isprintable() and ":" in target):
             raise InvalidRequest(f"--pipeline takes NAME=module:attribute, not {spec!r}.")
-        if name in openers:
+        if name in factories:
             raise InvalidRequest(f"--pipeline has the name {name!r} twice.")
         try:
             found = pkgutil.resolve_name(target)
@@ -52,48 +54,51 @@ def load(specs: Sequence[str]) -> dict[str, Opener]:
             raise InvalidRequest(f"{target} is a {type(found).__name__}, not a fabric.Pipeline.")
         pipeline = copy.copy(found)
         pipeline.name = name
-        openers[name] = partial(_open, pipeline)
-    return openers
+        factories[name] = partial(_open, pipeline)
+    return factories
 
 
+@contextlib.asynccontextmanager
 async def _open(
     pipeline: Pipeline,
-    caller: Session,
+    session: Session,
     request: Request,
     options: JobOptions,
     *,
     quota: tuple[str, int] | None,
-) -> Source:
+) -> AsyncIterator[Source]:
+    if sum(map(request.body.count, (b",", b"[", b"{"))) > _MAX_ITEMS:
+        raise RequestTooLarge(f"A pipeline's request may have at most {_MAX_ITEMS:,} commas and brackets")
     body = decode(request.body)
     if request.route != routes.CHAT or not isinstance(body, dict):
         raise InvalidRequest(f"{pipeline.name} is a pipeline, which answers only {routes.CHAT}")
     if body.pop("n", None) not in (None, 1):
         raise InvalidRequest("A pipeline gives one choice, so n must be 1")
     messages = bodies.messages(body.pop("messages", None))
-    wishes = body.pop("stream_options", None)
+    stream_options = body.pop("stream_options", None)
     for field in "model", "stream":
         body.pop(field, None)
 
     # The body goes apart from the options, or its "tenant" or "priority" would overrule the key's.
     keywords = {**_job_options(options), "extra_body": body}
-    keywords["client"] = AsyncClient(_WithinQuota(caller, quota))
-    inputs = {"messages": messages, "text": _question(messages)}
-    completion = _Completion(pipeline, inputs, keywords)
-    if not request.streamed:
-        return _Reply(completion.id, "application/json", completion.whole())
-    with_usage = isinstance(wishes, dict) and bool(wishes.get("include_usage"))
-    return _Reply(completion.id, sse.CONTENT_TYPE, completion.events(with_usage))
+    keywords["client"] = AsyncClient(_QuotaSession(session, quota))
+    inputs = {"messages": messages, "text": _last_user_text(messages)}
+    completion = _ChatCompletion(pipeline, inputs, keywords)
+    with_usage = isinstance(stream_options, dict) and bool(stream_options.get("include_usage"))
+    output = completion.events(with_usage) if request.streamed else completion.unary()
+    async with contextlib.aclosing(output):
+        yield _PipelineSource(completion.id, request.streamed, output)
 
 
 def _job_options(options: JobOptions) -> Data:
-    """What the caller asked for. Steps keep their own choice of the rest, but never of these two."""
-    usual = msgspec.structs.asdict(JobOptions())
-    asked = {name: value for name in usual if (value := getattr(options, name)) != usual[name]}
+    """The options that the request set. A step may choose the others, but never tenant or priority."""
+    defaults = msgspec.structs.asdict(JobOptions())
+    asked = {name: value for name in defaults if (value := getattr(options, name)) != defaults[name]}
     asked.pop("idempotency_key", None)  # some clients send one with every request
     return {"timeout": HOUR, **asked, "tenant": options.tenant, "priority": options.priority}
 
 
-def _question(messages: list[Data]) -> str:
+def _last_user_text(messages: list[Data]) -> str:
     """The words of the user's last message."""
     content = next((message["content"] for message in reversed(messages) if message["role"] == "user"), "")
     if isinstance(content, str):
@@ -102,18 +107,18 @@ def _question(messages: list[Data]) -> str:
     return "\n".join(text for text in texts if isinstance(text, str))
 
 
-class _WithinQuota(Session):
-    """The one method of the gateway's caller that steps use, with their jobs counted against the key."""
+class _QuotaSession(Session):
+    """The one method of the gateway's session that steps use, with their jobs counted against the key."""
 
-    def __init__(self, caller: Session, quota: tuple[str, int] | None) -> None:
-        self._send = partial(caller.call, quota=quota)
+    def __init__(self, session: Session, quota: tuple[str, int] | None) -> None:
+        self._send = partial(session.call, quota=quota)
 
     async def call(self, request: Request, options: JobOptions, **_: Any) -> Feed:
         return await self._send(request, options)
 
 
-class _Completion:
-    """One run, told in the words of the chat API."""
+class _ChatCompletion:
+    """One run of a pipeline, as a Chat Completions reply."""
 
     def __init__(self, pipeline: Pipeline, inputs: Data, keywords: Data) -> None:
         self.id = f"chatcmpl-{secrets.token_hex(12)}"
@@ -121,9 +126,9 @@ class _Completion:
         self._created = int(time.time())
         self._role = {"role": "assistant"}
 
-    async def whole(self) -> AsyncGenerator[bytes, None]:
+    async def unary(self) -> AsyncGenerator[bytes, None]:
         outputs = await self._pipeline.arun(self._inputs, **self._keywords)
-        message: Data = {**self._role, "content": outputs.text or _wordless(outputs)}
+        message: Data = {**self._role, "content": outputs.text or _json_fallback(outputs)}
         if reasoning := _gather(outputs, "reasoning", str):
             message["reasoning_content"] = "".join(reasoning)
         if calls := _gather(outputs, "tool_calls", dict):
@@ -132,22 +137,22 @@ class _Completion:
         yield self._json("chat.completion", choices=[choice], usage=_usage(outputs))
 
     async def events(self, with_usage: bool) -> AsyncGenerator[bytes, None]:
-        # Two final steps must not talk over each other: the first to speak is live, and the rest follow.
-        speaker = None
+        # Text from several final steps must not interleave. The first streams live, and the rest follow.
+        live_step = None
         held: dict[str, list[str]] = {}
         async with self._pipeline.astream(self._inputs, **self._keywords) as parts:
             async for part in parts:
                 if part.final and (reasoning := part.data.get("reasoning")) and isinstance(reasoning, str):
                     yield self._delta({"reasoning_content": reasoning})
-                if part.text and (speaker := speaker or part.step) == part.step:
+                if part.text and (live_step := live_step or part.step) == part.step:
                     yield self._delta({"content": part.text})
                 elif part.text:
                     held.setdefault(part.step, []).append(part.text)
             outputs = await parts.result()
         for texts in held.values():
             yield self._delta({"content": "\n\n" + "".join(texts)})
-        if wordless := _wordless(outputs):
-            yield self._delta({"content": wordless})
+        if fallback := _json_fallback(outputs):
+            yield self._delta({"content": fallback})
         if calls := _gather(outputs, "tool_calls", dict):
             yield self._delta({"tool_calls": [call | {"index": index} for index, call in enumerate(calls)]})
         yield self._delta({}, _finish_reason(outputs))
@@ -165,8 +170,8 @@ class _Completion:
         return bodies.encode(head | fields)
 
 
-def _wordless(outputs: Outputs) -> str:
-    """The final outputs as JSON if none has a text, lest the answer be empty with no word of why."""
+def _json_fallback(outputs: Outputs) -> str:
+    """The final outputs as JSON if none has any text, so that the answer is not silently empty."""
     final = outputs.final
     if any(isinstance(output.get("text"), str) or "tool_calls" in output for output in final.values()):
         return ""
@@ -196,14 +201,15 @@ def _usage(outputs: Outputs) -> Data:
     }
 
 
-class _Reply:
+class _PipelineSource:
     """A completion as a Source. It has no outcome: its jobs each have their own."""
 
+    route = routes.CHAT
+    head: Head | None = None
     outcome = None
 
-    def __init__(self, job_id: str, content_type: str, output: AsyncGenerator[bytes, None]) -> None:
-        self.job_id = job_id
-        self.head = Head(200, content_type)
+    def __init__(self, job_id: str, streamed: bool, output: AsyncGenerator[bytes, None]) -> None:
+        self.job_id, self.streamed = job_id, streamed
         self._output = output
 
     async def read(self, tap: Callable[[bytes], bool] | None = None) -> Piece | None:
@@ -211,17 +217,13 @@ class _Reply:
             data = await anext(self._output, None)
         except StepFailed as error:
             if isinstance(error.__cause__, BusUnavailable):
-                raise error.__cause__ from None  # the gateway keeps that one's message to itself
+                raise error.__cause__ from None  # so that its message is hidden from the client
             if isinstance(error.__cause__, FabricError):
                 raise
             self._log(error)
             raise StepFailed(f"Step {error.step!r} failed. The gateway's log says where") from None
+        self.head = self.head or Head(200, sse.CONTENT_TYPE if self.streamed else "application/json")
         return None if data is None else Piece("", 0, data)
-
-    def close(self) -> None:
-        task = asyncio.create_task(self._output.aclose())
-        _closing.add(task)
-        task.add_done_callback(_closing.discard)
 
     def _log(self, error: StepFailed) -> None:
         """Without the exception's message, which may hold a prompt or a secret."""

@@ -1,6 +1,7 @@
 """What the gateway can relay: the feed of a job, or anything that reads like one, such as a pipeline."""
 
 from collections.abc import Callable
+from contextlib import AbstractAsyncContextManager
 from typing import Protocol
 
 from fabric.core.feed import Piece
@@ -15,22 +16,28 @@ class Source(Protocol):
     def job_id(self) -> str: ...
 
     @property
+    def route(self) -> str: ...
+
+    @property
+    def streamed(self) -> bool: ...
+
+    @property
     def head(self) -> Head | None:
-        """Set before the first piece."""
+        """The engine's status and content type. Set before the first piece."""
 
     @property
     def outcome(self) -> JobResult | None: ...
 
     async def read(self, tap: Callable[[bytes], bool] | None = None) -> Piece | None:
-        """Whole events of a stream, or else the whole body; None at the end. `tap` may be ignored."""
+        """Whole events of a stream, or the whole body of a unary reply; None at the end.
 
-    def close(self) -> None:
-        """Always called, and cancels whatever has not ended."""
+        While it waits it may offer output to `tap`, and does not return what `tap` accepts.
+        """
 
 
-class Opener(Protocol):
-    """Answers requests for a model that the gateway serves itself."""
+class SourceFactory(Protocol):
+    """Answers requests for a model that the gateway serves itself. Leaving the block cancels the work."""
 
-    async def __call__(
-        self, caller: Session, request: Request, options: JobOptions, *, quota: tuple[str, int] | None
-    ) -> Source: ...
+    def __call__(
+        self, session: Session, request: Request, options: JobOptions, *, quota: tuple[str, int] | None
+    ) -> AbstractAsyncContextManager[Source]: ...

@@ -7,7 +7,24 @@ RERANK = "/v1/rerank"
 RESPONSES = "/v1/responses"
 MESSAGES = "/v1/messages"
 COUNT_TOKENS = "/v1/messages/count_tokens"
+MODERATIONS = "/v1/moderations"
 SPEECH = "/v1/audio/speech"
 TRANSCRIPTIONS = "/v1/audio/transcriptions"
+TRANSLATIONS = "/v1/audio/translations"
+IMAGE_GENERATIONS = "/v1/images/generations"
+IMAGE_EDITS = "/v1/images/edits"
+IMAGE_VARIATIONS = "/v1/images/variations"
+TOKENIZE = "/tokenize"
+SCORE = "/score"
 
-STANDARD = (CHAT, COMPLETIONS, EMBEDDINGS, RERANK, RESPONSES, MESSAGES, COUNT_TOKENS, SPEECH, TRANSCRIPTIONS)
+JSON_REPLIES = (CHAT, COMPLETIONS, EMBEDDINGS, RERANK, RESPONSES, MESSAGES, COUNT_TOKENS, MODERATIONS)
+"""Where a successful reply that is not an SSE stream must be JSON."""
+
+UPLOADS = (TRANSCRIPTIONS, TRANSLATIONS, IMAGE_EDITS, IMAGE_VARIATIONS)
+"""Where a request may be a multipart form."""
+
+LLM_APIS = (*JSON_REPLIES, *UPLOADS, SPEECH, IMAGE_GENERATIONS)
+"""Where `model` always names the model. A plain service may have a /tokenize or /score of its own."""
+
+STANDARD = (*LLM_APIS, TOKENIZE, SCORE)
+"""What a worker offers by default, and a gateway serves."""

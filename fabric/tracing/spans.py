@@ -8,9 +8,10 @@ An error is recorded by its code alone: its message may quote a prompt.
 """
 
 import contextlib
+import functools
 import time
 from collections.abc import Awaitable, Callable, Iterator, Mapping
-from typing import TYPE_CHECKING
+from typing import Protocol, TypeVar
 
 import msgspec
 from opentelemetry import trace
@@ -19,15 +20,10 @@ from opentelemetry.trace import Span, SpanKind, StatusCode
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 from opentelemetry.util.types import AttributeValue
 
+from fabric.bus.schema import Assignment
 from fabric.errors import FabricError, JobCancelled
-from fabric.jobs import JobOptions, Request
+from fabric.jobs import AttemptResult, JobOptions, JobResult, Request
 from fabric.protocol import routes
-
-if TYPE_CHECKING:
-    from fabric.bus.schema import Assignment
-    from fabric.core.feed import Feed
-    from fabric.gateway.exchange import Exchange
-    from fabric.worker.attempt import Attempt
 
 Attributes = Mapping[str, AttributeValue]
 
@@ -41,6 +37,30 @@ _OPERATIONS = {
 }
 
 
+class TracedFeed(Protocol):
+    """What a span needs of a client's Feed. Clients import this package, so it cannot import them."""
+
+    job_id: str
+    model: str
+    route: str
+    outcome: JobResult | None
+
+    def when_ended(self, watcher: Callable[[FabricError | None], None], /) -> None: ...
+
+
+class TracedAttempt(Protocol):
+    """What a span needs of a worker's Attempt."""
+
+    job: str
+    prefill: bool
+    streamed: bool
+    first_output: float | None
+    result: AttemptResult | None
+
+
+FeedT = TypeVar("FeedT", bound=TracedFeed)
+
+
 class Tracer:
     def __init__(self) -> None:
         self._tracer = trace.get_tracer("fabric")
@@ -51,34 +71,29 @@ class Tracer:
         _W3C.inject(headers)
         return headers
 
-    async def serve(self, exchange: "Exchange", answer: Awaitable[None]) -> None:
-        """A gateway's reply to one request on a known route."""
-        parent = _W3C.extract(exchange.headers, Context())
-        attributes = {"http.request.method": "POST", "http.route": exchange.path, "url.path": exchange.path}
-        with self._span(f"POST {exchange.path}", attributes, SpanKind.SERVER, parent) as span:
-            try:
-                await answer
-            finally:
-                if exchange.status:
-                    span.set_attribute("http.response.status_code", exchange.status)
-            if exchange.status >= 500:
-                _fail(span, str(exchange.status))
+    @contextlib.contextmanager
+    def server_span(self, route: str, headers: Mapping[str, str]) -> Iterator[Callable[[int], None]]:
+        """A gateway's handling of one POST. It yields a function that records the reply's status."""
+        attributes = {"http.request.method": "POST", "http.route": route, "url.path": route}
+        parent = _W3C.extract(headers, Context())
+        with self._span(f"POST {route}", attributes, SpanKind.SERVER, parent) as span:
+            yield functools.partial(_set_http_status, span)
 
     async def call(
-        self, send: Callable[[Request], Awaitable["Feed"]], request: Request, options: JobOptions
-    ) -> "Feed":
+        self, send: Callable[[Request], Awaitable[FeedT]], request: Request, options: JobOptions
+    ) -> FeedT:
         """An attached job, until its feed ends."""
-        span = self._job(request, options, SpanKind.CLIENT)
+        span = self._start_job_span(request, options, SpanKind.CLIENT)
         with _within(span):
             feed = await send(msgspec.structs.replace(request, headers=self.headers(request.headers)))
-        feed.when_ended(lambda error: _conclude(span, feed, error))
+        feed.when_ended(lambda error: _end_job_span(span, feed, error))
         return feed
 
     async def submit(
         self, send: Callable[[Request], Awaitable[str]], request: Request, options: JobOptions
     ) -> str:
         """A detached job, until Redis has accepted it."""
-        span = self._job(request, options, SpanKind.PRODUCER)
+        span = self._start_job_span(request, options, SpanKind.PRODUCER)
         with _within(span):
             job = await send(msgspec.structs.replace(request, headers=self.headers(request.headers)))
         span.set_attribute("fabric.job.id", job)
@@ -92,46 +107,46 @@ class Tracer:
     def step(self, name: str) -> contextlib.AbstractContextManager[Span]:
         return self._span(f"step {name}", {"fabric.step": name})
 
-    def attempt(self, attempt: "Attempt", assignment: "Assignment", worker: str, began: float) -> None:
+    def attempt(self, attempt: TracedAttempt, assignment: Assignment, worker: str, began: float) -> None:
         """An attempt that has just ended, and before it those that died with their workers.
 
         `began` is on the monotonic clock.
         """
-        spec, ending = assignment.spec, attempt.result
+        spec, result = assignment.spec, attempt.result
         job = _W3C.extract(spec.headers, Context())
         if not trace.get_current_span(job).get_span_context().is_valid:
             return
-        about = {"fabric.job.id": attempt.job, "gen_ai.request.model": spec.model}
-        if not attempt.prefill:  # the decode leg speaks for the pair
-            self._history(job, assignment, about)
+        common = {"fabric.job.id": attempt.job, "gen_ai.request.model": spec.model}
+        if not attempt.prefill:  # in a prefill/decode pair, only the decode leg records the waits
+            self._record_history(job, assignment, common)
 
         now, epoch = time.time(), time.time() - time.monotonic()
-        outcome = ending.kind if ending else "stopped"
-        attributes: dict[str, AttributeValue] = {**about, "fabric.worker": worker, "fabric.outcome": outcome}
-        if ending and outcome == "done" and spec.detached and not attempt.prefill:
-            attributes |= _usage(ending.input_tokens, ending.output_tokens)  # it has no caller's span
+        outcome = result.kind if result else "stopped"
+        attributes: dict[str, AttributeValue] = {**common, "fabric.worker": worker, "fabric.outcome": outcome}
+        if result and outcome == "done" and spec.detached and not attempt.prefill:
+            attributes |= _usage(result.input_tokens, result.output_tokens)  # it has no caller's span
         if first := attempt.streamed and attempt.first_output:
             attributes["gen_ai.response.time_to_first_chunk"] = first - began
-        failure = (outcome, ending.reason) if ending and outcome != "done" else None
+        failure = (outcome, result.reason) if result and outcome != "done" else None
         name = "prefill" if attempt.prefill else "attempt"
-        parent = self._past(name, job, epoch + began, now, attributes, failure)
+        parent = self._record_span(name, job, epoch + began, now, attributes, failure)
         if first:
-            self._past("first token", parent, epoch + began, epoch + first, about)
+            self._record_span("first token", parent, epoch + began, epoch + first, common)
 
-    def _history(self, job: Context, assignment: "Assignment", about: Attributes) -> None:
-        """What only Redis saw since a worker last reported on this job."""
+    def _record_history(self, job: Context, assignment: Assignment, common: Attributes) -> None:
+        """Spans for the waits and lost attempts that no worker has recorded, from the times in Redis."""
         circumstances = assignment.circumstances
         setbacks = circumstances.setbacks
-        told = max((count for count, setback in enumerate(setbacks, 1) if not setback.lost), default=0)
-        queued = setbacks[told - 1].ended if told else circumstances.submitted
-        for lost in setbacks[told:]:
-            attributes = {**about, "fabric.worker": lost.worker, "fabric.outcome": "lost"}
-            self._past("queue", job, queued, lost.began, about)
-            self._past("attempt", job, lost.began, lost.ended, attributes, ("lost", lost.reason))
+        reported = max((count for count, setback in enumerate(setbacks, 1) if not setback.lost), default=0)
+        queued = setbacks[reported - 1].ended if reported else circumstances.submitted
+        for lost in setbacks[reported:]:
+            attributes = {**common, "fabric.worker": lost.worker, "fabric.outcome": "lost"}
+            self._record_span("queue", job, queued, lost.began, common)
+            self._record_span("attempt", job, lost.began, lost.ended, attributes, ("lost", lost.reason))
             queued = lost.ended
-        self._past("queue", job, queued, circumstances.began, about)
+        self._record_span("queue", job, queued, circumstances.began, common)
 
-    def _job(self, request: Request, options: JobOptions, kind: SpanKind) -> Span:
+    def _start_job_span(self, request: Request, options: JobOptions, kind: SpanKind) -> Span:
         attributes: dict[str, AttributeValue] = {
             "gen_ai.operation.name": _OPERATIONS.get(request.route, request.route),
             "gen_ai.request.stream": request.streamed,
@@ -140,7 +155,9 @@ class Tracer:
         }
         if request.model:
             attributes["gen_ai.request.model"] = request.model
-        return self._tracer.start_span(_title(request.route, request.model), kind=kind, attributes=attributes)
+        return self._tracer.start_span(
+            _span_name(request.route, request.model), kind=kind, attributes=attributes
+        )
 
     @contextlib.contextmanager
     def _span(
@@ -154,7 +171,7 @@ class Tracer:
             yield span
         span.end()
 
-    def _past(
+    def _record_span(
         self,
         name: str,
         parent: Context,
@@ -178,14 +195,14 @@ def _within(span: Span) -> Iterator[None]:
         with trace.use_span(span, record_exception=False, set_status_on_exception=False):
             yield
     except BaseException as error:
-        if isinstance(error, Exception):  # the others are a caller that has left
+        if isinstance(error, Exception):  # a cancellation only means that the caller has left
             _fail(span, error.code if isinstance(error, FabricError) else type(error).__name__)
         span.end()
         raise
 
 
-def _conclude(span: Span, feed: "Feed", error: FabricError | None) -> None:
-    span.update_name(_title(feed.route, feed.model))
+def _end_job_span(span: Span, feed: TracedFeed, error: FabricError | None) -> None:
+    span.update_name(_span_name(feed.route, feed.model))
     span.set_attributes({"fabric.job.id": feed.job_id, "gen_ai.request.model": feed.model})
     if outcome := feed.outcome:
         span.set_attribute("fabric.attempts", outcome.attempts)
@@ -200,7 +217,7 @@ def _conclude(span: Span, feed: "Feed", error: FabricError | None) -> None:
     span.end()
 
 
-def _title(route: str, model: str | None) -> str:
+def _span_name(route: str, model: str | None) -> str:
     return f"{_OPERATIONS.get(route, route)} {model or ''}".rstrip()
 
 
@@ -208,6 +225,12 @@ def _usage(input_tokens: int, output_tokens: int) -> Attributes:
     """A count of 0 is one that the engine did not give."""
     counts = {"gen_ai.usage.input_tokens": input_tokens, "gen_ai.usage.output_tokens": output_tokens}
     return {name: count for name, count in counts.items() if count}
+
+
+def _set_http_status(span: Span, status: int) -> None:
+    span.set_attribute("http.response.status_code", status)
+    if status >= 500:
+        _fail(span, str(status))
 
 
 def _fail(span: Span, kind: str, reason: str | None = None) -> None:

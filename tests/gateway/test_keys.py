@@ -7,7 +7,7 @@ import pytest
 
 from fabric.bus.api_keys import ApiKey, ApiKeys
 from fabric.core.session import Session
-from fabric.gateway.access import Grant
+from fabric.gateway.auth import Grant
 from fabric.protocol.routes import STANDARD
 from fabric.testing import read
 from tests.gateway.web import ASYNC, DETACH, Web, chat, form, streamed, text

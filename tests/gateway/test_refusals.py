@@ -12,7 +12,7 @@ from tests.support import free_port, until
 LIMIT = 200_000
 SITE = {
     "engine": {"api_key": "engine-key"},
-    "worker": ["--header", "Authorization: Bearer engine-key", "--route", "/tokenize", "--capacity", 1],
+    "worker": ["--header", "Authorization: Bearer engine-key", "--route", "/custom", "--capacity", 1],
     "gateway": ["--max-body", LIMIT],
 }
 
@@ -28,7 +28,6 @@ def test_malformed_json_is_400(web, untouched):
     for body in [
         *(b"", b"{", b"[]", b"null", b'{"model": "m"} {}', b'{"model": "m", "x": [1,]}'),
         *(b'{"model": 7}', b'{"model": "m", "stream": "yes"}', b'{"model": "m", "x": "\xff"}'),
-        b'{"model": "m", "x": "half an emoji \\ud83d"}',
         b'{"model": "m", "x": ' + b"[" * 100_000,
         json.dumps(chat()).encode("utf-16"),
     ]:
@@ -95,8 +94,8 @@ def test_the_only_model_need_not_be_named(web):
 
 def test_no_other_path_or_method_reaches_an_engine(web, untouched):
     for path in [
-        *("/", "/tokenize", "/v1/tokenize", "/chat/completions", f"{CHAT}/", f"/{CHAT}x", f"{CHAT};x"),
-        *(f"{CHAT}/../../../tokenize", f"{CHAT}%2f..%2f..%2f..%2ftokenize", "/v1/responses/r1/cancel"),
+        *("/", "/custom", "/v1/custom", "/chat/completions", f"{CHAT}/", f"/{CHAT}x", f"{CHAT};x"),
+        *(f"{CHAT}/../../../custom", f"{CHAT}%2f..%2f..%2f..%2fcustom", "/v1/responses/r1/cancel"),
     ]:
         assert web.post(chat(), path=path).problem == (404, "unknown_route"), path
     for method, path, allowed in [

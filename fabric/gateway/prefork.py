@@ -27,8 +27,8 @@ async def serve(settings: GatewaySettings, redis: str | None) -> None:
     await gateway.run()
 
 
-class Supervisor:
-    """Keeps `count` gateway processes running. They count in shared files, so any one can be scraped."""
+class PreforkServer:
+    """Keeps `count` gateway processes running. They share their metrics, so any one can be scraped."""
 
     def __init__(self, settings: GatewaySettings, redis: str | None, count: int, *, json_logs: bool) -> None:
         self._settings = settings
@@ -42,21 +42,23 @@ class Supervisor:
     async def run(self) -> None:
         # Whatever would stop a child from starting is found here first, and said once.
         load_pipelines(self._settings)
-        async with Session(self._redis) as caller:
-            with await sockets.claim(self._settings, caller) as alone:
-                host, port = alone.getsockname()[:2]
+        async with Session(self._redis) as session:
+            with await sockets.bind_checked(self._settings, session) as probe:
+                host, port = probe.getsockname()[:2]
         self._listeners = [sockets.bind(host, port, shared=True) for _ in range(self._count)]
-        _on_signals(self._stop, lambda: self._tell(signal.SIGQUIT))
+        _on_signals(self._stop, lambda: self._signal_children(signal.SIGQUIT))
         with tempfile.TemporaryDirectory(prefix="fabric-metrics-") as os.environ[SHARED_METRICS]:
-            await asyncio.gather(*map(self._keep_running, self._listeners))
+            async with asyncio.TaskGroup() as group:
+                for listener in self._listeners:
+                    group.create_task(self._keep_running(listener))
 
     def _stop(self) -> None:
         self._stopping = True
         for listener in self._listeners:
             listener.close()  # or connections would wait on it after its child has left
-        self._tell(signal.SIGTERM)
+        self._signal_children(signal.SIGTERM)
 
-    def _tell(self, number: int) -> None:
+    def _signal_children(self, number: int) -> None:
         for child in self._children:
             if child.pid and child.is_alive():
                 os.kill(child.pid, number)
@@ -67,7 +69,7 @@ class Supervisor:
             child = multiprocessing.get_context("spawn").Process(target=_child, args=args)
             child.start()
             self._children.add(child)
-            await _ended(child)
+            await _wait_for_exit(child)
             self._children.remove(child)
             child.join()
             if not self._stopping:
@@ -83,9 +85,11 @@ def _child(settings: GatewaySettings, redis: str | None, listener: socket.socket
         asyncio.get_running_loop().add_signal_handler(signal.SIGQUIT, gateway.stop_now)
         parent = multiprocessing.parent_process()
         assert parent is not None
-        orphaned = asyncio.create_task(_ended(parent))
-        orphaned.add_done_callback(lambda _: gateway.stop())
-        await gateway.run(listener)
+        async with asyncio.TaskGroup() as group:
+            orphaned = group.create_task(_wait_for_exit(parent))
+            orphaned.add_done_callback(lambda _: gateway.stop())
+            await gateway.run(listener)
+            orphaned.cancel()
 
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     service.log_to_stderr(as_json=json_logs)
@@ -100,7 +104,7 @@ def _on_signals(first: Callable[[], None], later: Callable[[], None]) -> None:
         asyncio.get_running_loop().add_signal_handler(number, lambda: next(actions)())
 
 
-async def _ended(process: BaseProcess) -> None:
+async def _wait_for_exit(process: BaseProcess) -> None:
     loop, ended = asyncio.get_running_loop(), asyncio.Event()
     loop.add_reader(process.sentinel, ended.set)
     try:

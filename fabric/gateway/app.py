@@ -1,0 +1,69 @@
+"""The aiohttp application: every route of the gateway, and the middleware before them."""
+
+from collections.abc import Mapping
+
+from aiohttp import web
+
+from fabric import tracing
+from fabric.core.session import Session
+from fabric.gateway import body, middleware
+from fabric.gateway.auth import Authenticator
+from fabric.gateway.connections import ConnectionManager
+from fabric.gateway.keepalive import KeepAlive
+from fabric.gateway.limits import TenantLimits
+from fabric.gateway.monitor import Monitor
+from fabric.gateway.routes.health import HealthRoutes
+from fabric.gateway.routes.inference import InferenceRoutes
+from fabric.gateway.routes.jobs import JobRoutes
+from fabric.gateway.routes.models import ModelRoutes
+from fabric.gateway.settings import GatewaySettings
+from fabric.gateway.source import SourceFactory
+from fabric.protocol.routes import STANDARD
+
+
+def create_app(
+    settings: GatewaySettings,
+    session: Session,
+    auth: Authenticator,
+    connections: ConnectionManager,
+    keep_alive: KeepAlive,
+    pipelines: Mapping[str, SourceFactory],
+) -> web.Application:
+    monitor = Monitor(session)
+    limits = TenantLimits(settings, connections.max_requests)
+    health = HealthRoutes(session, monitor)
+    models = ModelRoutes(session, pipelines)
+    jobs = JobRoutes(session, auth, limits, keep_alive)
+    inference = InferenceRoutes(session, auth, limits, keep_alive, models, pipelines, monitor)
+
+    app = web.Application()
+    app.add_routes(
+        [
+            *(web.post(path, inference.submit, expect_handler=body.defer_continue) for path in STANDARD),
+            web.get("/v1/models", models.index, allow_head=False),
+            web.get("/v1/models/{name:.+}", models.show, allow_head=False),
+            web.get("/v1/jobs/{id}", jobs.show, allow_head=False),
+            web.delete("/v1/jobs/{id}", jobs.cancel),
+            web.get("/v1/jobs/{id}/stream", jobs.stream, allow_head=False),
+            web.get("/health", health.live),
+            web.get("/ready", health.ready),
+            web.get("/metrics", health.metrics),
+        ]
+    )
+
+    # Outermost first. What is switched off is left out, and so costs a request nothing.
+    if tracer := tracing.tracer():
+        app.middlewares.append(middleware.tracing(tracer))
+    if settings.cors_origins:
+        cors = middleware.Cors(settings.cors_origins)
+        app.middlewares.append(cors.preflight)
+        app.on_response_prepare.append(cors.add_headers)
+    app.middlewares.extend(
+        [
+            middleware.errors(monitor),
+            middleware.shutdown(connections, exempt={health.live, health.metrics}),
+            # `jobs.stream` authenticates for itself, because a job's ticket opens it as well as a key.
+            middleware.auth(auth, exempt={health.live, health.ready, health.metrics, jobs.stream}),
+        ]
+    )
+    return app

@@ -1,0 +1,22 @@
+"""Builds unary replies and their headers."""
+
+import msgspec
+from aiohttp import web
+
+
+def bytes_response(body: bytes, content_type: str, status: int = 200) -> web.Response:
+    return web.Response(body=body, status=status, headers=content_type_header(content_type))
+
+
+def json_response(value: object, status: int = 200) -> web.Response:
+    return bytes_response(msgspec.json.encode(value), "application/json", status)
+
+
+def content_type_header(content_type: str) -> dict[str, str]:
+    """The value may be an engine's, so it is left out unless a header can hold it."""
+    return {"Content-Type": content_type} if content_type and content_type.isprintable() else {}
+
+
+def job_headers(job_id: str) -> dict[str, str]:
+    """OpenAI's clients show `X-Request-Id` on their results and errors."""
+    return {"X-Fabric-Job-Id": job_id, "X-Request-Id": job_id}

@@ -23,11 +23,12 @@ def command(
         Policy | None, _setting("fastest|least-loaded|round-robin", "Which free worker gets a job.")
     ] = None,
     warm_wait: Annotated[float | None, _setting("S", "How long a job may wait for a warm cache.")] = None,
-    max_yields: Annotated[int | None, _setting("N", "How often a preemptible job gives way.")] = None,
+    max_yields: Annotated[int | None, _setting("N", "How often a preemptible job yields.")] = None,
     max_queued: Annotated[int | None, _setting("N", "Waiting jobs in one lane.")] = None,
     max_lanes: Annotated[int | None, _setting("N", "Lanes in one shard.")] = None,
     caller_grace: Annotated[float | None, _setting("S", "For a vanished caller to come back.")] = None,
     model_memory: Annotated[float | None, _setting("S", "How long a model with no worker is known.")] = None,
+    min_version: Annotated[int | None, _setting("N", "The oldest script version to accept.")] = None,
     shard: Annotated[int | None, _setting("N", "Only this shard.  [default: all]")] = None,
     as_json: AsJson = False,
     redis: RedisUrl = None,

@@ -81,6 +81,15 @@ def test_shard_settings_and_gateway_keys_keep_their_values(stored, release):
         assert narrowed(listed, release.expected[name]) == release.expected[name]
 
 
+def test_the_minimum_version_is_raised_without_touching_the_releases_settings(stored, rig, release):
+    shards = json.loads(stored.cli("configure", "--min-version", 2, "--json"))
+    assert [shard["min_version"] for shard in shards] == [2, 2]
+    # The release rejects a setting that it does not know, so this field must not gain one.
+    anchor = "fabric:1:{0}:shard"
+    settings = json.loads(rig.redis.client.hget(anchor, "settings"))
+    assert settings == json.loads(release.keys[anchor]["hash"]["settings"])
+
+
 def test_todays_workers_finish_the_jobs_of_the_releases_dead_ones(stored, client, release):
     _, d = stored.workers()
     for name, engines in ("running", ("a", "c")), ("ahead", ("b", "d")):

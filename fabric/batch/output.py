@@ -17,7 +17,7 @@ from typing import Any, BinaryIO, Self
 
 from fabric.batch.source import HAS_NUL, BatchInput, BatchLine
 from fabric.errors import EngineError, FabricError, InvalidRequest
-from fabric.sdk.results import Reply, decode
+from fabric.sdk.results import BaseResult, decode
 
 # What Python's splitlines() and some editors take for the end of a line, and lone surrogates.
 _UNSAFE = re.compile(r"[\x85\u2028\u2029\ud800-\udfff]")
@@ -51,10 +51,10 @@ class BatchOutput:
     def __contains__(self, line: BatchLine) -> bool:
         return bool(self._written[line.number])
 
-    def write(self, line: BatchLine, result: Reply | FabricError) -> None:
+    def write(self, line: BatchLine, result: BaseResult | FabricError) -> None:
         """Once this returns, the line outlives the process."""
         response = error = None
-        if isinstance(result, Reply):
+        if isinstance(result, BaseResult):
             response = _response(200, result)
         else:
             error = {"code": result.code, "message": str(result)}
@@ -143,11 +143,11 @@ def _claim(path: Path) -> BinaryIO:
     raise InvalidRequest(f"Another `fabric batch` is writing to {path}. Wait for it, or stop it")
 
 
-def _response(status: int, reply: Reply | EngineError) -> dict[str, Any]:
+def _response(status: int, reply: BaseResult | EngineError) -> dict[str, Any]:
     return {"status_code": status, "request_id": reply.job_id, "body": _body(reply)}
 
 
-def _body(reply: Reply | EngineError) -> Any:
+def _body(reply: BaseResult | EngineError) -> Any:
     if not reply.content:
         return None
     if isinstance(body := decode(reply.content), bytes):

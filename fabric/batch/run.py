@@ -19,8 +19,8 @@ from fabric.batch.source import BatchInput, BatchLine
 from fabric.core.session import Session
 from fabric.errors import BusUnavailable, FabricError, InvalidRequest, JobNotFound, QueueFull, UnknownModel
 from fabric.jobs import JobOptions
-from fabric.sdk.progress import Progress
-from fabric.sdk.results import Reply
+from fabric.sdk.progress import ProgressBar
+from fabric.sdk.results import BaseResult
 from fabric.sdk.streams import AsyncStream
 from fabric.sdk.window import Window, patiently
 
@@ -46,7 +46,7 @@ async def run(
             warn(f"No worker is ready for {' + '.join([model, *options.requires])}. Its lines wait for one.")
     with (
         BatchOutput(path, source, retry=retry) as output,
-        contextlib.closing(Progress(source.count, done=output.succeeded + output.failed)) as progress,
+        contextlib.closing(ProgressBar(source.count, done=output.succeeded + output.failed)) as progress,
         contextlib.closing(Window(session.fleet, models, options.requires, window)) as jobs,
     ):
         batch = hashlib.sha256(source.digest.encode() + os.fsencode(output.path)).hexdigest()[:32]
@@ -85,12 +85,12 @@ async def _resolve(session: Session, source: BatchInput) -> Targets:
 
 async def _answer(
     session: Session, line: BatchLine, model: str | FabricError, options: JobOptions
-) -> Reply | FabricError:
+) -> BaseResult | FabricError:
     """How the line ended. A lasting Redis outage or full queue is raised, and ends the whole run."""
     if isinstance(model, FabricError):
         return model
 
-    async def ask() -> Reply:
+    async def ask() -> BaseResult:
         while True:
             job_id = await session.submit(replace(line.request, model=model), options)
             with contextlib.suppress(JobNotFound):  # Redis lost it

@@ -1,13 +1,13 @@
 """A run's parts as they appear, for async and blocking readers. They behave as the SDK's streams do."""
 
 import asyncio
-import contextlib
-from collections.abc import AsyncGenerator, Callable, Coroutine, Generator
-from typing import Any, Self
+from collections.abc import AsyncGenerator, Callable, Coroutine
+from typing import Any
 
 from fabric.errors import JobCancelled
 from fabric.pipeline.results import Outputs, Part
 from fabric.sdk.blocking import Client
+from fabric.sdk.closing import AsyncClosingIterator, ClosingIterator
 
 READ_AHEAD = 32
 
@@ -63,13 +63,12 @@ class _RunTask:
         return self._task.result()
 
 
-class AsyncParts:
+class AsyncParts(AsyncClosingIterator[Part]):
     """Leaving cancels the run: at the end of an `async with` block, or with no block, of the loop."""
 
     def __init__(self, execute: Callable[[PartBuffer], Coroutine[Any, Any, Outputs]]) -> None:
         self._run = _RunTask(execute)
         self._parts = self._run.parts()
-        self._in_block = False
 
     async def result(self) -> Outputs:
         """What `arun` would give. Waits for it, and skips the parts that have not been read."""
@@ -80,30 +79,17 @@ class AsyncParts:
     async def aclose(self) -> None:
         await self._parts.aclose()
 
-    async def __aenter__(self) -> Self:
-        self._in_block = True
-        return self
-
-    async def __aexit__(self, *_: object) -> None:
-        await self.aclose()
-
-    async def __aiter__(self) -> AsyncGenerator[Part, None]:
-        async with contextlib.nullcontext() if self._in_block else contextlib.aclosing(self):
-            async for part in self._parts:
-                yield part
-
     async def __anext__(self) -> Part:
         return await anext(self._parts)
 
 
-class Parts:
+class Parts(ClosingIterator[Part]):
     """Leaving cancels the run: at the end of a `with` block, or with no block, of the loop."""
 
     def __init__(self, execute: Callable[[PartBuffer], Coroutine[Any, Any, Outputs]], client: Client) -> None:
         self._client = client  # keeps it alive: a client closes when it is garbage collected
         self._run = _RunTask(execute)
         self._parts = client.portal.iterate(self._run.parts())
-        self._in_block = False
 
     def result(self) -> Outputs:
         """What `run` would give. Waits for it, and skips the parts that have not been read."""
@@ -113,18 +99,6 @@ class Parts:
 
     def close(self) -> None:
         self._parts.close()
-
-    def __enter__(self) -> Self:
-        self._in_block = True
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
-
-    def __iter__(self) -> Generator[Part, None, None]:
-        with contextlib.nullcontext() if self._in_block else contextlib.closing(self):
-            while part := next(self._parts, None):
-                yield part
 
     def __next__(self) -> Part:
         return next(self._parts)

@@ -13,6 +13,7 @@ from fabric.bench.load import sample
 from fabric.bench.targets import url_target
 from fabric.local.ollama import SLOTS
 from tests.support.engines import Ollama
+from tests.support.model import model
 
 GREEDY = {"temperature": 0}
 
@@ -43,7 +44,7 @@ async def main(args):
             for name in ["direct", "fabric", "fabric", "direct"] * args.rounds:
                 turns[name].append(await turn(targets[name], args.tokens))
 
-    header("", "tokens/s", "slowest and fastest turn", "median first token ms")
+    header(model(), "tokens/s", "slowest and fastest turn", "median TTFT ms")
     rates = {}
     for name, results in turns.items():
         timings = [timing for samples, _ in results for timing in samples]

@@ -8,8 +8,6 @@ import fabric
 from fabric.local import console, models, ollama, valkey
 from fabric.local.server import HOST, Server, fabric_command, free_port, listening
 
-CHAT_MODEL = "smollm2-135m-instruct:latest"  # what Ollama calls models.SMALL
-
 
 @contextlib.contextmanager
 def private_fabric(services, pools):
@@ -36,7 +34,8 @@ def _start(stack, services, pools):
 
     redis_port = free_port()
     stack.enter_context(valkey.serve(HOST, redis_port))
-    store, chat_port = models.store(models.SMALL), free_port()
+    model = os.environ.get("FABRIC_LOCAL_MODEL") or models.default()
+    store, chat_port = models.store(model), free_port()
     stack.enter_context(ollama.serve(store, chat_port))
 
     console.say("Starting the services. The first run downloads their models.")
@@ -45,7 +44,8 @@ def _start(stack, services, pools):
     server.wait_until(lambda: listening(HOST, port))
 
     url = f"redis://{HOST}:{redis_port}?namespace=example"
-    flags = {"chat": ["--engine", f"http://{HOST}:{chat_port}", "--model", f"chat={CHAT_MODEL}"]}
+    alias = f"chat={models.served_name(model)}:latest"
+    flags = {"chat": ["--engine", f"http://{HOST}:{chat_port}", "--model", alias]}
     for pool, route in pools.items():
         flags[pool] = ["--engine", f"http://{HOST}:{port}", "--model", pool, "--route", route]
         flags[pool] += ["--health-path", "/health", "--capacity", "1"]

@@ -21,7 +21,7 @@ def command(
     Starts a private Valkey, Ollama and two workers, and stops them afterwards. What is not on PATH is
     fetched into your cache the first time.
     """
-    from fabric.local import console, demo, models
+    from fabric.local import console, demo
 
     console.treat_sigterm_as_ctrl_c()
-    demo.run(prompt, model=model or models.SMALL, max_tokens=max_tokens)
+    demo.run(prompt, model=model, max_tokens=max_tokens)

@@ -34,7 +34,7 @@ def command(
     Starts a Redis if none answers at a loopback address. With no --engine, runs a small model. Prints
     the base URL for OpenAI clients once it is ready.
     """
-    from fabric.local import console, models, up
+    from fabric.local import console, up
 
     if engines and model:
         raise InvalidRequest("--model names a model to run here, so it cannot go with --engine.")
@@ -43,7 +43,7 @@ def command(
         up.run(
             redis or "redis://127.0.0.1:6379",
             engines or [],
-            model=model or models.SMALL,
+            model=model,
             capacity=capacity,
             host=host,
             port=port,

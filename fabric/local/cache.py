@@ -1,4 +1,4 @@
-"""The user's cache of programs and models. An entry is whole, or it is built again."""
+"""The user's cache of programs and models. An entry whose build was interrupted is built again."""
 
 import contextlib
 import fcntl
@@ -10,6 +10,9 @@ from pathlib import Path
 from fabric.errors import FabricError
 from fabric.local.console import say
 
+_COMPLETE = ".whole"
+"""The file that marks an entry as complete."""
+
 
 def root() -> Path:
     if chosen := os.environ.get("FABRIC_CACHE_DIR"):
@@ -17,22 +20,25 @@ def root() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "fabric"
 
 
+def has(name: str) -> bool:
+    return os.path.exists(root() / name / _COMPLETE)
+
+
 def entry(name: str, build: Callable[[Path], None]) -> Path:
     """The folder called `name`, which `build` fills if no process has yet.
 
-    It is built in place and then marked, not renamed, because conda writes a program's path into it.
+    It is built in place and then marked, not renamed, because conda packages embed their own path.
     """
     folder = root() / name
-    whole = folder / ".whole"
-    if whole.exists():
+    if has(name):
         return folder
     try:
         with _locked(folder.with_name(f"{folder.name}.lock")):
-            if not whole.exists():
+            if not has(name):
                 shutil.rmtree(folder, ignore_errors=True)
                 folder.mkdir()
                 build(folder)
-                whole.touch()
+                (folder / _COMPLETE).touch()
     except OSError as error:
         raise FabricError(
             f"Cannot write to {folder}: {error.strerror}. FABRIC_CACHE_DIR chooses another place."

@@ -12,5 +12,5 @@ def say(message: str) -> None:
 
 
 def treat_sigterm_as_ctrl_c() -> None:
-    """Both then unwind the stack, which stops the servers in the reverse of their starting order."""
+    """Both then raise KeyboardInterrupt, which stops the servers in reverse order."""
     signal.signal(signal.SIGTERM, signal.default_int_handler)

@@ -1,4 +1,4 @@
-"""A whole fabric for the length of one answer, which loses its worker halfway."""
+"""`fabric demo`: starts a private fabric, streams one answer, and kills its worker to show a failover."""
 
 import contextlib
 import os
@@ -11,12 +11,12 @@ from fabric.sdk.blocking import Client
 from fabric.text import printable
 
 WORKERS = ("worker-a", "worker-b")
-KILL_AFTER = 24
-"""Chunks of the answer that the first worker gets to deliver."""
+KILL_AFTER = 16
+"""Chunks that the first worker delivers before it is killed."""
 
 
-def run(prompt: str, *, model: str, max_tokens: int) -> None:
-    store = models.store(model)
+def run(prompt: str, *, model: str | None, max_tokens: int) -> None:
+    store = models.store(model or models.default())
     with contextlib.ExitStack() as stack:
         redis_port = free_port()
         redis = stack.enter_context(valkey.serve(HOST, redis_port))

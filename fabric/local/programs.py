@@ -8,6 +8,8 @@ from fabric.local import cache, downloads
 
 
 class Package(NamedTuple):
+    """A program, and the conda-forge match spec of the package that has it."""
+
     program: str
     spec: str
 

@@ -34,7 +34,7 @@ def listening(host: str, port: int) -> bool:
 
 
 class Server:
-    """Its output is kept only to explain its death, unless `quiet` is off."""
+    """A child process. If `quiet`, its output is hidden, and only quoted in the error when it fails."""
 
     def __init__(
         self,
@@ -47,7 +47,7 @@ class Server:
     ) -> None:
         self.name = name
         self._quiet, self._grace = quiet, grace
-        self._log = tempfile.TemporaryFile()  # noqa: SIM115 (it has no name, so even SIGKILL leaves nothing)
+        self._log = tempfile.TemporaryFile()  # noqa: SIM115 (unlinked, so even SIGKILL leaves no file)
         self.group = ProcessGroup(argv, env=env, output=self._log if quiet else None)
 
     def __enter__(self) -> Self:
@@ -58,18 +58,18 @@ class Server:
             self.group.stop(self._grace)
 
     def check(self) -> None:
-        """Raises, with its last words, if it has ended."""
+        """Raises if the process has exited, quoting the last line of its output."""
         if (status := self.group.process.poll()) is not None:
             if status > 0 and not self._quiet:
-                sys.exit(status)  # it has told the user why
-            raise FabricError(f"{self.name} {describe_exit(status)}{self._last_words()}")
+                sys.exit(status)  # the child has printed its own error
+            raise FabricError(f"{self.name} {describe_exit(status)}{self._last_log_line()}")
 
     def wait_until(self, ready: Callable[[], object]) -> None:
         deadline = time.monotonic() + START_TIMEOUT
         while not ready():
             self.check()
             if time.monotonic() > deadline:
-                raise FabricError(f"{self.name} was not ready after {START_TIMEOUT} s{self._last_words()}")
+                raise FabricError(f"{self.name} was not ready after {START_TIMEOUT} s{self._last_log_line()}")
             time.sleep(0.05)
 
     def finish(self) -> None:
@@ -78,7 +78,7 @@ class Server:
             if self.group.process.wait():
                 self.check()
 
-    def _last_words(self) -> str:
+    def _last_log_line(self) -> str:
         size = os.fstat(self._log.fileno()).st_size
         tail = os.pread(self._log.fileno(), 2000, max(0, size - 2000)).decode(errors="replace")
         last = tail.strip().rpartition("\n")[2]

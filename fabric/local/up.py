@@ -18,44 +18,44 @@ from fabric.sdk.blocking import Client
 from fabric.worker.engine.engine import Engine
 
 GRACE = 70
-"""Seconds for the gateway, and then each worker, to stop: a little over their own grace."""
+"""Seconds for the gateway, and then each worker, to stop: a little over their own grace period."""
 JOIN_WAIT = 15
-"""Seconds that the gateway is held back for workers, so that its first callers find their models."""
+"""Seconds to wait for workers before starting the gateway, so that the first requests find their models."""
 
 
 def run(
     redis_url: str,
     engines: Sequence[str],
     *,
-    model: str,
+    model: str | None,
     capacity: int | None,
     host: str,
     port: int,
     no_auth: bool,
 ) -> NoReturn:
-    named = [(f"The worker for {_address(url)}", url) for url in engines]
+    upstreams = [(f"The worker for {_address(url)}", url) for url in engines]
     _check_free(host, port)
     with contextlib.ExitStack() as stack:
         client = stack.enter_context(Client(redis_url))
-        vital = []
-        if address := _vacant_loopback(redis_url):
-            vital.append(stack.enter_context(valkey.serve(*address)))
-            say(f"Started {vital[0].name} on port {address[1]}. It keeps nothing once this command ends.")
-        others = {worker.id for worker in client.workers()}
+        essential = []
+        if address := _unused_loopback(redis_url):
+            essential.append(stack.enter_context(valkey.serve(*address)))
+            say(f"Started {essential[0].name} on port {address[1]}. It keeps nothing once this command ends.")
+        existing = {worker.id for worker in client.workers()}
         if not engines:
-            store, engine_port = models.store(model), free_port()
-            vital.append(stack.enter_context(ollama.serve(store, engine_port)))
-            named, capacity = [("The worker", f"http://{HOST}:{engine_port}")], capacity or ollama.SLOTS
+            store, engine_port = models.store(model or models.default()), free_port()
+            essential.append(stack.enter_context(ollama.serve(store, engine_port)))
+            upstreams, capacity = [("The worker", f"http://{HOST}:{engine_port}")], capacity or ollama.SLOTS
 
         def start(name: str, *arguments: str, **settings: str) -> Server:
-            # URLs go by the environment, where other users cannot read their passwords.
+            # URLs may hold passwords, so they go in the environment: other users can read a command line.
             env = {**os.environ, "FABRIC_REDIS_URL": redis_url, **settings}
             argv = fabric_command(*arguments)
             return stack.enter_context(Server(name, argv, env=env, quiet=False, grace=GRACE))
 
         flags = ["--capacity", str(capacity)] if capacity else []
-        workers = [start(name, "worker", *flags, FABRIC_ENGINE=url) for name, url in named]
-        served = _wait_for(workers, client, others)
+        workers = [start(name, "worker", *flags, FABRIC_ENGINE=url) for name, url in upstreams]
+        served = _wait_for(workers, client, existing)
 
         port = port or free_port()
         flags = ["--no-auth"] if no_auth else []
@@ -63,7 +63,7 @@ def run(
         gateway.wait_until(lambda: listening(host, port))
         say(f"Serving {', '.join(served) or 'no model yet'}. Ctrl-C stops everything.")
         print(f"http://[{host}]:{port}/v1" if ":" in host else f"http://{host}:{port}/v1", flush=True)
-        _watch([*vital, gateway], workers)
+        _watch([*essential, gateway], workers)
 
 
 def _address(url: str) -> str:
@@ -80,37 +80,38 @@ def _check_free(host: str, port: int) -> None:
         raise InvalidRequest(f"Cannot listen on {host}:{port}: {error}. Try --host or --port.") from None
 
 
-def _vacant_loopback(url: str) -> tuple[str, int] | None:
-    """The address at which a plain server of ours would answer this URL, if none does yet."""
+def _unused_loopback(url: str) -> tuple[str, int] | None:
+    """Where to start a Redis for this URL: its address, if that is loopback, unused and needs no login."""
     parts = urlsplit(url)
     if parts.scheme != "redis" or parts.username or parts.password:
         return None
     name, port = parts.hostname or "localhost", parts.port or 6379
     host = HOST if name == "localhost" else name
     try:
-        vacant = ipaddress.ip_address(host).is_loopback and not listening(name, port)
+        unused = ipaddress.ip_address(host).is_loopback and not listening(name, port)
     except ValueError:  # a name, not an address
         return None
-    return (host, port) if vacant else None
+    return (host, port) if unused else None
 
 
-def _wait_for(workers: list[Server], client: Client, others: set[str]) -> list[str]:
-    """The models of the workers that joined in time. The rest say what they wait for, and join later."""
+def _wait_for(workers: list[Server], client: Client, existing: set[str]) -> list[str]:
+    """The models of the workers that are ready within JOIN_WAIT. Slower workers join later."""
     deadline = time.monotonic() + JOIN_WAIT
     while True:
         for worker in workers:
             worker.check()
-        joined = [w for w in client.workers() if w.id not in others and w.state == "ready"]
+        joined = [w for w in client.workers() if w.id not in existing and w.state == "ready"]
         if len(joined) >= len(workers) or time.monotonic() > deadline:
             return sorted({model for worker in joined for model in worker.models})
         time.sleep(0.05)
 
 
-def _watch(vital: list[Server], workers: list[Server]) -> NoReturn:
+def _watch(essential: list[Server], workers: list[Server]) -> NoReturn:
+    """Raises when an essential server dies, or the last worker does."""
     alive = set(workers)
     while alive:
         time.sleep(0.2)
-        for server in vital:
+        for server in essential:
             server.check()
         for worker in list(alive):
             if (status := worker.group.process.poll()) is not None:

@@ -13,23 +13,23 @@ from fabric.local.server import Server, listening
 
 def program() -> str:
     installed = filter(None, map(shutil.which, ("valkey-server", "redis-server")))
-    return next(filter(_recent, installed), None) or programs.fetch(programs.VALKEY)
+    return next(filter(_is_supported, installed), None) or programs.fetch(programs.VALKEY)
 
 
-def _recent(path: str) -> bool:
+def _is_supported(path: str) -> bool:
     """Some distributions still have Redis 6, which cannot run the fabric's scripts."""
     try:
-        said = subprocess.run([path, "--version"], capture_output=True).stdout
+        version = subprocess.run([path, "--version"], capture_output=True).stdout
     except OSError:
         return False
-    return bool((major := re.search(rb" v=(\d+)", said)) and int(major[1]) >= 7)
+    return bool((major := re.search(rb" v=(\d+)", version)) and int(major[1]) >= 7)
 
 
 @contextlib.contextmanager
 def serve(host: str, port: int) -> Iterator[Server]:
-    """Runs one that keeps nothing on disk."""
+    """Runs a server that keeps nothing on disk."""
     path = program()
-    # It would load a dump.rdb that it found in the current folder, so it gets the program's.
+    # --dir is the program's own folder, so that a dump.rdb in the current one is not loaded.
     flags = ["--bind", host, "--port", str(port), "--save", "", "--dir", str(Path(path).parent)]
     with Server(Path(path).name, [path, *flags]) as server:
         server.wait_until(lambda: listening(host, port))

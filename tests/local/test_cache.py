@@ -56,7 +56,7 @@ def test_an_entry_left_half_built_is_built_afresh(rig, two_builders):
     assert second.log.endswith("has second\n")
 
 
-def test_an_unusable_cache_names_the_way_out(monkeypatch, tmp_path):
+def test_an_unusable_cache_names_the_variable_that_moves_it(monkeypatch, tmp_path):
     (tmp_path / "file").touch()
     monkeypatch.setenv("FABRIC_CACHE_DIR", str(tmp_path / "file"))
     with pytest.raises(FabricError, match="FABRIC_CACHE_DIR"):
@@ -95,23 +95,30 @@ def test_a_failed_download_is_one_line(rig, empty_cache):
 
 
 @pytest.mark.parametrize("model", ["./absent", "absent.GGUF", "--help", "two words", "a\nFROM b"])
-def test_what_names_no_model_is_refused(model, empty_cache):
+def test_a_malformed_model_name_is_refused(model, empty_cache):
     with pytest.raises(InvalidRequest):
         models.store(model)
 
 
+def test_a_gpt2_folder_without_its_weights_is_refused(empty_cache, tmp_path):
+    (tmp_path / "config.json").write_text('{"architectures": ["GPT2LMHeadModel"]}')
+    with pytest.raises(InvalidRequest, match=r"Cannot read .* as GPT-2"):
+        models.store(str(tmp_path))
+
+
 @pytest.fixture
-def real_ollama_empty_cache(monkeypatch, tmp_path):
-    program, weights = ollama.program(), gguf()
+def weights(monkeypatch, tmp_path):
+    """A real GGUF file. The cache is then empty, except that Ollama is at hand."""
+    program, file = ollama.program(), gguf()
     monkeypatch.setattr(ollama, "program", lambda: program)
     monkeypatch.setenv("FABRIC_CACHE_DIR", str(tmp_path / "my cache"))
-    return weights
+    return file
 
 
 @pytest.mark.real
-def test_a_gguf_file_is_served_under_its_name(real_ollama_empty_cache, tmp_path):
+def test_a_gguf_file_is_served_under_its_name(weights, tmp_path):
     file, port = tmp_path / "My Model (v1.5).gguf", free_port()
-    shutil.copy(real_ollama_empty_cache, file)
+    shutil.copy(weights, file)
     with (
         ollama.serve(models.store(str(file)), port),
         urllib.request.urlopen(f"http://127.0.0.1:{port}/v1/models") as reply,
@@ -120,8 +127,8 @@ def test_a_gguf_file_is_served_under_its_name(real_ollama_empty_cache, tmp_path)
 
 
 @pytest.mark.real
-@pytest.mark.usefixtures("real_ollama_empty_cache")
-def test_what_ollama_cannot_import_or_pull_gives_its_reason(rig):
+@pytest.mark.usefixtures("weights")
+def test_a_failed_import_or_pull_quotes_ollamas_error(rig):
     (rig.folder / "junk.gguf").write_text("not a model")
     with pytest.raises(FabricError, match="`ollama create` exited with status 1: Error: "):
         models.store(str(rig.folder / "junk.gguf"))

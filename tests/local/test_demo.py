@@ -9,6 +9,7 @@ import pytest
 
 from tests.support import free_port, until
 from tests.support.family import Family
+from tests.support.model import model_env
 from tests.support.rig import FABRIC
 
 pytestmark = pytest.mark.real
@@ -16,11 +17,11 @@ pytestmark = pytest.mark.real
 
 @contextlib.contextmanager
 def demo(*arguments, **env):
-    """Afterwards, nothing that it started may be left."""
+    """Runs the command, and then checks that none of its processes is left."""
     family = Family()
     with subprocess.Popen(
         [*FABRIC, "demo", *arguments],
-        env=os.environ | family.env | env,
+        env=os.environ | family.env | model_env() | env,
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,
         text=True,

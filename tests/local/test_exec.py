@@ -13,7 +13,7 @@ from tests.support.family import Family
 
 @pytest.fixture
 def supervised(rig):
-    """A worker, and a function that lists its living engines. A shell stands between, as wrappers do."""
+    """A worker, and a function that lists its living engines. A shell wraps the engine, as scripts do."""
     family, port = Family(), free_port()
     serve = shlex.join([sys.executable, "-m", "fabric.testing", "--port", str(port), "--pace", "0.02"])
     command = shlex.join(["sh", "-c", f"{serve} & wait"])

@@ -7,21 +7,23 @@ import socket
 import openai
 import pytest
 
+from fabric.local.models import served_name
 from fabric.local.server import listening
 from fabric.testing import read
 from tests.support import free_port, until
 from tests.support.family import Family
+from tests.support.model import QUESTION, is_answer, model, model_env
 from tests.support.rig import FABRIC
 
 HI = [{"role": "user", "content": "hi"}]
 
 
 class Up:
-    def __init__(self, rig, *flags, redis=None):
+    def __init__(self, rig, *flags, redis=None, env=None):
         self.family = Family()
         redis = redis or f"redis://127.0.0.1:{free_port()}"
         argv = [*FABRIC, "up", "--redis", redis, "--port", free_port(), *flags]
-        self.process = rig.process(*argv, name="up", env=self.family.env)
+        self.process = rig.process(*argv, name="up", env=self.family.env | (env or {}))
         self._rig = rig
 
     def client(self):
@@ -63,7 +65,7 @@ def test_it_joins_a_running_redis_with_a_worker_for_each_engine(rig):
     assert rig.fleet().workers == ()
 
 
-def test_it_goes_on_until_its_last_worker_is_gone(rig):
+def test_it_runs_until_its_last_worker_is_gone(rig):
     up = Up(rig, "--engine", rig.engine().url, "--engine", rig.engine().url)
     client = up.client()
     first, second = up.family.members("fabric worker")
@@ -91,12 +93,12 @@ def test_nothing_outlives_its_sigkill(rig):
         "--engine {engine} --port {busy}",
         "--engine {engine} --redis nonsense",
         "--engine {engine} --redis redis://127.0.0.1:99999",
-        "--engine {engine} --redis redis://:hunter2@127.0.0.1:{vacant}",
+        "--engine {engine} --redis redis://:hunter2@127.0.0.1:{unused}",
     ],
 )
 def test_a_mistake_gives_one_line(rig, flags):
     with socket.create_server(("127.0.0.1", 0)) as busy:
-        flags = flags.format(engine=rig.engine().url, busy=busy.getsockname()[1], vacant=free_port())
+        flags = flags.format(engine=rig.engine().url, busy=busy.getsockname()[1], unused=free_port())
         up = Up(rig, *flags.split())
         assert up.ended() == 1
     [line] = up.process.log.splitlines()
@@ -106,13 +108,13 @@ def test_a_mistake_gives_one_line(rig, flags):
 
 @pytest.mark.real
 def test_with_no_engine_it_serves_the_small_model(rig):
-    up = Up(rig)
+    up = Up(rig, env=model_env())
     client = up.client()
     until(lambda: client.models.list().data)
-    question = [{"role": "user", "content": "What is the capital of France?"}]
+    question = [{"role": "user", "content": QUESTION}]
     reply = client.chat.completions.create(
-        model="smollm2-135m-instruct", messages=question, temperature=0, max_tokens=10
+        model=served_name(model()), messages=question, temperature=0, max_tokens=10
     )
-    assert "Paris" in reply.choices[0].message.content
+    assert is_answer(reply.choices[0].message.content)
     up.process.terminate()
     assert up.ended() == 0

@@ -4,10 +4,11 @@ import openai
 import pytest
 
 import fabric
+from tests.support.model import QUESTION, is_answer
 
 pytestmark = pytest.mark.real
 
-QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
+MESSAGES = [{"role": "user", "content": QUESTION}]
 
 
 @pytest.fixture(params=[("ollama", "ollama"), ("llama_server", "llama.cpp")], ids=lambda pair: pair[1])
@@ -23,17 +24,17 @@ def served(request, rig):
 def test_generate_and_stream(served):
     model, provider, client, direct = served
     body = {"model": model, "temperature": 0, "max_tokens": 7}
-    expected = direct.chat.completions.create(messages=QUESTION, **body)
+    expected = direct.chat.completions.create(messages=MESSAGES, **body)
 
-    whole = client.generate(QUESTION, **body)
-    with client.stream(QUESTION, **body) as chunks:
+    unary = client.generate(MESSAGES, **body)
+    with client.stream(MESSAGES, **body) as chunks:
         texts = [chunk.text for chunk in chunks if chunk.text]
         streamed = chunks.result()
 
-    assert "Paris" in whole.text
+    assert is_answer(unary.text)
     assert len(texts) == expected.usage.completion_tokens
     assert "".join(texts) == expected.choices[0].message.content
-    for result in (whole, streamed):
+    for result in (unary, streamed):
         assert result.text == expected.choices[0].message.content
         assert result.finish_reason == expected.choices[0].finish_reason
         assert result.usage.input_tokens == expected.usage.prompt_tokens

@@ -1,4 +1,4 @@
-"""Real LLM servers, on the small model that `fabric demo` uses."""
+"""Real LLM servers, on the model that `fabric demo` uses."""
 
 import json
 import os
@@ -9,6 +9,7 @@ import urllib.request
 import psutil
 
 from fabric.local import models, ollama, programs
+from tests.support.model import model
 from tests.support.ports import free_port
 from tests.support.processes import Process
 
@@ -43,7 +44,7 @@ class _RealEngine(Process):
 class Ollama(_RealEngine):
     """`model` continues a partial answer. `closed_model`, on the same weights, starts a new one."""
 
-    model = "smollm2-135m-instruct:latest"
+    model = "small:latest"
     closed_model = "closed:latest"
     _health = "/"
 
@@ -51,7 +52,9 @@ class Ollama(_RealEngine):
         port = free_port()
         self.url, store = f"http://127.0.0.1:{port}", folder / f"ollama-{port}"
         # The weights are linked. The rest is copied, because Ollama may rewrite it.
-        shutil.copytree(models.store(models.SMALL), store, copy_function=_link_if_large)
+        shutil.copytree(models.store(model()), store, copy_function=_link_if_large)
+        [manifests] = store.glob("models/manifests/*/library/*")
+        manifests.rename(manifests.with_name("small"))  # one name, whichever model the tests run on
         env = ollama.environment(store, port)
         super().__init__([ollama.program(), "serve"], store / f"ollama-{port}.log", env)
         (store / "Modelfile").write_text(f'FROM {self.model}\nTEMPLATE """{_CLOSED_CHATML}"""')
@@ -69,7 +72,7 @@ class Ollama(_RealEngine):
 class LlamaServer(_RealEngine):
     """Serves chat and embeddings in two slots."""
 
-    model = "smollm2"
+    model = "small"
     _health = "/health"
 
     def __init__(self, folder, *flags):
@@ -81,8 +84,8 @@ class LlamaServer(_RealEngine):
 
 
 def gguf():
-    """The small model's weights, as Ollama converted them."""
-    store = models.store(models.SMALL) / "models"
+    """The model's weights, as the GGUF file in Ollama's store."""
+    store = models.store(model()) / "models"
     manifest = json.loads(next(store.glob("manifests/**/latest")).read_text())
     layer = next(layer for layer in manifest["layers"] if layer["mediaType"].endswith(".model"))
     return store / "blobs" / layer["digest"].replace(":", "-")

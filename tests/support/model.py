@@ -12,11 +12,16 @@ from fabric.local import models
 
 QUESTION = "What is the capital of France?"
 
+models_used = set()
+"""The repositories of the models that this process has run."""
+
 
 @functools.cache
 def model():
     """Its hub repository. The first call may download it."""
-    return os.environ.get("FABRIC_TEST_MODEL") or models.default()
+    repository = os.environ.get("FABRIC_TEST_MODEL") or models.default()
+    models_used.add(repository)
+    return repository
 
 
 def model_env():
@@ -41,15 +46,14 @@ def skip_unless_chat_tuned():
 
 
 @pytest.hookimpl(wrapper=True)
-def pytest_runtest_makereport(item):
+def pytest_runtest_makereport():
     # Under xdist the summary is written by another process, which sees only the reports.
     report = yield
-    if item.get_closest_marker("real") and model.cache_info().currsize:
-        report.real_model = model()
+    report.models_used = sorted(models_used)
     return report
 
 
 def pytest_terminal_summary(terminalreporter):
     reports = (report for reports in terminalreporter.stats.values() for report in reports)
-    if used := {report.real_model for report in reports if hasattr(report, "real_model")}:
+    if used := {name for report in reports for name in getattr(report, "models_used", ())}:
         terminalreporter.write_line(f"Real engines ran on {' and '.join(sorted(used))}")

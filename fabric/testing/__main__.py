@@ -11,7 +11,7 @@ import msgspec
 from fabric import service
 from fabric.errors import InvalidRequest
 from fabric.testing._http import HOST
-from fabric.testing._server import Server
+from fabric.testing._server import SimulatedServer
 from fabric.testing._types import Settings, checked
 
 
@@ -30,7 +30,7 @@ def _parser() -> argparse.ArgumentParser:
 
 
 async def _serve(settings: Settings, tethered: bool) -> None:
-    server = Server(settings)
+    server = SimulatedServer(settings)
     await server.listen()
     if tethered:
         asyncio.get_running_loop().add_reader(sys.stdin, server.die)

@@ -1,18 +1,45 @@
-"""Where the engines differ: their GET routes, their errors, and when they continue an answer."""
+"""Where the engines differ: their GET routes, their errors, and the names of their fields."""
 
+import hashlib
 from typing import Any
 
 from fabric.testing._http import HOST
-from fabric.testing._types import Refused, Settings
+from fabric.testing._types import ErrorStatus, Settings
 
+CONTEXT = 1_048_576  # tokens: what the engine reports, though it enforces no limit
 _OWNERS = {"llama.cpp": "llamacpp", "ollama": "library", "fastdeploy": "FastDeploy", "openai": "system"}
 
 
 def pages(engine: Settings) -> dict[str, object]:
     """The replies to GET, by route."""
     owner = _OWNERS.get(engine.kind, engine.kind)
-    models = [{"id": name, "object": "model", "created": 0, "owned_by": owner} for name in engine.models]
+    models = [
+        {"id": name, "object": "model", "created": 0, "owned_by": owner, **_model_details(engine, name)}
+        for name in engine.models
+    ]
     return {"/v1/models": {"object": "list", "data": models}, **_own_pages(engine)}
+
+
+def _weights(engine: Settings) -> str:
+    return engine.weights or "simulated"
+
+
+def _digest(engine: Settings) -> str:
+    return hashlib.sha256(_weights(engine).encode()).hexdigest()
+
+
+def _model_details(engine: Settings, name: str) -> dict[str, object]:
+    match engine.kind:
+        case "vllm":
+            return {"root": _weights(engine), "parent": None, "max_model_len": CONTEXT}
+        case "sglang":  # its `root` is only the served name again
+            return {"root": name, "parent": None, "max_model_len": CONTEXT}
+        case "llama.cpp":
+            size = int(_digest(engine)[:8], 16)
+            shape = {"vocab_type": 2, "n_vocab": 49152, "n_ctx_train": CONTEXT, "n_embd": 576}
+            return {"meta": shape | {"n_params": size, "size": size}}
+        case _:
+            return {}
 
 
 def _own_pages(engine: Settings) -> dict[str, object]:
@@ -21,7 +48,7 @@ def _own_pages(engine: Settings) -> dict[str, object]:
             return {"/health": {}, "/version": {"version": "0.11.0"}}
         case "sglang":
             first = next(iter(engine.models), "")
-            model = {"model_path": first, "served_model_name": first, "is_generation": True}
+            model = {"model_path": _weights(engine), "served_model_name": first, "is_generation": True}
             server = model | {
                 "host": HOST,
                 "port": engine.port,
@@ -39,13 +66,19 @@ def _own_pages(engine: Settings) -> dict[str, object]:
                 **dict.fromkeys(("/model_info", "/get_model_info"), model),
             }
         case "llama.cpp":
-            return {"/health": {"status": "ok"}, "/props": {"total_slots": engine.slots, "build_info": "b1"}}
+            props = {
+                "total_slots": engine.slots,
+                "build_info": "b1",
+                "model_path": f"{_weights(engine)}.gguf",
+            }
+            return {"/health": {"status": "ok"}, "/props": props}
         case "ollama":
+            digest = {"digest": _digest(engine)}
             return {
                 "/": "Ollama is running",
                 "/api/version": {"version": "0.24.0"},
-                "/api/tags": {"models": [{"name": name, "model": name} for name in engine.models]},
-                "/api/ps": {"models": [{"name": name, "model": name} for name in engine.loaded]},
+                "/api/tags": {"models": [{"name": name, "model": name, **digest} for name in engine.models]},
+                "/api/ps": {"models": [{"name": name, "model": name, **digest} for name in engine.loaded]},
             }
         case "fastdeploy":
             return {"/health": {}}
@@ -71,15 +104,14 @@ def token_limit(engine: Settings, body: dict[str, Any]) -> int | None:
     if engine.kind != "ollama" and body.get("max_completion_tokens") is not None:
         limit = body["max_completion_tokens"]
     if limit is not None and not (isinstance(limit, int) and limit >= max(body.get("min_tokens") or 1, 1)):
-        raise Refused("max_tokens must be an integer, at least 1 and at least min_tokens")
+        raise ErrorStatus("max_tokens must be an integer, at least 1 and at least min_tokens")
     return 1 if engine.role == "prefill" and engine.kind != "vllm" else limit  # these limit themselves
 
 
-def continues_chat(engine: Settings, body: dict[str, Any]) -> bool:
-    """Whether a final assistant message is left open."""
-    flagged = bool(body.get("continue_final_message"))
-    if engine.kind == "vllm" and flagged and body.get("add_generation_prompt", True):
-        raise Refused("continue_final_message and add_generation_prompt cannot both be true")
-    if engine.kind in ("vllm", "sglang"):
-        return engine.continues and flagged
-    return engine.continues and engine.kind != "fastdeploy"
+def reasoning_field(engine: Settings) -> str:
+    return "reasoning" if engine.kind in ("vllm", "ollama") else "reasoning_content"
+
+
+def stop_field(engine: Settings) -> str | None:
+    """The field of a choice that names the stop string which ended it."""
+    return {"vllm": "stop_reason", "sglang": "matched_stop"}.get(engine.kind)

@@ -12,8 +12,8 @@ from anyio.from_thread import start_blocking_portal
 
 from fabric.errors import EngineError, InvalidRequest
 from fabric.testing._http import HOST, JSON, SSE
-from fabric.testing._server import CONTROL, Server
-from fabric.testing._types import Fault, FaultKind, Received, Script, Settings, Stats, checked
+from fabric.testing._server import CONTROL, SimulatedServer
+from fabric.testing._types import Fault, FaultKind, Received, ReplyRule, Settings, Stats, checked
 
 
 class _InThread:
@@ -22,7 +22,7 @@ class _InThread:
     def __init__(self, settings: Settings) -> None:
         with contextlib.ExitStack() as stack:
             self._portal = stack.enter_context(start_blocking_portal())
-            self._server = self._portal.call(Server, settings)
+            self._server = self._portal.call(SimulatedServer, settings)
             self._portal.call(self._server.listen)
             self._stack: contextlib.ExitStack | None = stack.pop_all()
 
@@ -129,6 +129,7 @@ class SimulatedEngine:
         end     ends the reply cleanly, with no finish reason
         hold    stalls until `release`
         crash   kills the whole engine
+        term    closes the port and leaves every open request silent, as SIGTERM does to vLLM
 
         A request takes the oldest fault that matches it, and no other. An answer shorter than `after`
         meets its fault after its last token.
@@ -157,7 +158,7 @@ class SimulatedEngine:
         data = [piece.encode() if isinstance(piece, str) else piece for piece in pieces]
         content_type = content_type or (SSE if b"".join(data).startswith(b"data:") else JSON)
         script = {"pieces": data, "status": status, "content_type": content_type}
-        self._send("reply", checked(script | {"times": times, "when": when, "route": route}, Script))
+        self._send("reply", checked(script | {"times": times, "when": when, "route": route}, ReplyRule))
 
     def clear(self) -> None:
         """Forgets the faults and replies that no request has taken."""

@@ -15,10 +15,10 @@ from typing import Any
 
 import msgspec
 
-from fabric.testing._answers import Completion
 from fabric.testing._http import HOST
+from fabric.testing._replies import GeneratedReply
 from fabric.testing._scheduler import Transfer
-from fabric.testing._types import Received, Refused, Settings
+from fabric.testing._types import ErrorStatus, Received, Settings
 
 _PATIENCE = 300  # seconds that a lone leg waits, as in SGLang
 _FIRST_RDMA_PORT = 7671
@@ -37,13 +37,13 @@ class Handshakes:
         self._rooms: dict[str, _Room] = {}
         self._visits: set[asyncio.Task[None]] = set()
 
-    def leg(self, engine: Settings, request: Received, answer: Completion) -> Transfer | None:
+    def leg(self, engine: Settings, request: Received, reply: GeneratedReply) -> Transfer | None:
         """Checks the request, and returns this engine's half of the transfer."""
         body = request.json
         if engine.kind == "vllm":
-            content = _digest([answer.prompt, request.headers.get("x-request-id")])
+            content = _digest([reply.prompt, request.headers.get("x-request-id")])
             if engine.role == "prefill":
-                return self._nixl_prefill(engine, request, answer, content)
+                return self._nixl_prefill(engine, request, reply, content)
             return _nixl_decode(body.get("kv_transfer_params"), content)
         room, host, port = (_sglang if engine.kind == "sglang" else _fastdeploy)(engine, body)
         if engine.role == "decode":
@@ -52,16 +52,16 @@ class Handshakes:
         return functools.partial(self._offer, room, _digest(body), wait=True)
 
     def _nixl_prefill(
-        self, engine: Settings, request: Received, answer: Completion, content: str
+        self, engine: Settings, request: Received, reply: GeneratedReply, content: str
     ) -> Transfer:
         body, room = request.json, secrets.token_hex(8)
         params = body.get("kv_transfer_params") or {}
         _require(params.get("do_remote_decode") is True, "kv_transfer_params.do_remote_decode must be true")
         _require(not params.get("do_remote_prefill"), "kv_transfer_params.do_remote_prefill must be false")
         _require(not body.get("stream") and not body.get("stream_options"), "a prefill leg is not streamed")
-        _require(answer.steps == 1, "a prefill leg asks for one token")
+        _require(reply.steps == 1, "a prefill leg asks for one token")
         _require("x-request-id" in request.headers, "both legs carry X-Request-Id")
-        answer.extra["kv_transfer_params"] = {
+        reply.extra["kv_transfer_params"] = {
             "do_remote_prefill": True,
             "do_remote_decode": False,
             "remote_block_ids": [1, 2, 3],
@@ -88,7 +88,7 @@ class Handshakes:
             if wait:
                 await asyncio.wait_for(room.emptied.wait(), _PATIENCE)
         except TimeoutError:
-            raise Refused("no decode leg came", 500) from None
+            raise ErrorStatus("no decode leg came", 500) from None
 
     def welcome(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         """Takes a decode engine's connection to the link port."""
@@ -124,7 +124,7 @@ async def _pull(host: object, port: int, room: str, content: str) -> None:
     except (OSError, OverflowError):
         verdict = ""
     if verdict != "ok":
-        raise Refused(f"KV transfer failed: {verdict or 'no prefill engine answers there'}", 500)
+        raise ErrorStatus(f"KV transfer failed: {verdict or 'no prefill engine answers there'}", 500)
 
 
 def _nixl_decode(params: dict[str, Any] | None, content: str) -> Transfer | None:
@@ -174,4 +174,4 @@ def _digest(value: object) -> str:
 
 def _require(holds: object, rule: str) -> None:
     if not holds:
-        raise Refused(f"wrong handshake: {rule}")
+        raise ErrorStatus(f"wrong handshake: {rule}")

@@ -24,6 +24,8 @@ class Connection(asyncio.Protocol):
         self._all_open = all_open
         self._parser = httptools.HttpRequestParser(self)
         self._head = b""
+        self.idle = True
+        """Whether it is between requests."""
         self.on_hang_up: Callable[[], object] | None = None
         self.on_message_begin()
 
@@ -59,6 +61,7 @@ class Connection(asyncio.Protocol):
         self._body.append(data)
 
     def on_message_complete(self) -> None:
+        self.idle = False
         self._keep_alive = self._parser.should_keep_alive()
         method, route = self._parser.get_method().decode(), self._url.decode("latin-1").partition("?")[0]
         self._handle(Received(method, route, self._headers, b"".join(self._body)), self)
@@ -94,7 +97,7 @@ class Connection(asyncio.Protocol):
             self._transport.write(data)
 
     def _replied(self) -> None:
-        self.on_hang_up = None
+        self.on_hang_up, self.idle = None, True
         if not self._keep_alive:
             self.close()
 

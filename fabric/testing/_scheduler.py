@@ -9,10 +9,12 @@ from typing import Any
 import msgspec
 
 from fabric.testing import _dialects
-from fabric.testing._answers import CHARS_PER_TOKEN, DONE, Answer, event, tokens_in
 from fabric.testing._http import SSE, Connection
-from fabric.testing._types import Fault, Refused, Settings, Stats
+from fabric.testing._replies import PacedReply
+from fabric.testing._tokenizer import CHARS_PER_TOKEN
+from fabric.testing._types import ErrorStatus, Fault, Settings, Stats
 
+INJECTED = "injected fault"
 _BLOCK_TOKENS = 32
 Transfer = Callable[[], Coroutine[Any, Any, None]]
 
@@ -40,7 +42,7 @@ class PrefixCache:
 @dataclass(eq=False, slots=True)
 class Generation:
     connection: Connection
-    answer: Answer
+    reply: PacedReply
     fault: Fault | None = None
     transfer: Transfer | None = None
     """Its half of a prefill/decode handshake, which comes before the first token."""
@@ -50,10 +52,10 @@ class Generation:
 
 
 class Scheduler:
-    def __init__(self, settings: Settings, crash: Callable[[], None]) -> None:
+    def __init__(self, settings: Settings, crash: Callable[[], None], terminate: Callable[[], None]) -> None:
         self.settings = settings
         self.counts = Stats()
-        self._crash = crash
+        self._crash, self._terminate = crash, terminate
         self._loop = asyncio.get_running_loop()
         self._cache = PrefixCache()
         self._waiting: OrderedDict[Generation, None] = OrderedDict()
@@ -74,7 +76,7 @@ class Scheduler:
         )
 
     def add(self, generation: Generation) -> None:
-        generation.connection.begin(generation.answer.status, generation.answer.content_type)
+        generation.connection.begin(generation.reply.status, generation.reply.content_type)
         generation.connection.on_hang_up = lambda: self._abort(generation)
         self._waiting[generation] = None
         if (calls := len(self._waiting) + len(self._running)) > self.counts.peak:
@@ -89,10 +91,9 @@ class Scheduler:
         while self._waiting and len(self._running) < self.settings.slots:
             generation, _ = self._waiting.popitem(last=False)
             self._running[generation] = self._loop.time()
-            prompt = generation.answer.prompt
             if self.settings.cache:
-                generation.cached = self._cache.admit(prompt, self.settings.cache)
-            self.counts.prompt_tokens += tokens_in(prompt)
+                generation.cached = self._cache.admit(generation.reply.prompt, self.settings.cache)
+            self.counts.prompt_tokens += generation.reply.prompt_tokens
             self.counts.cached_tokens += generation.cached
             if self.settings.prefill or generation.transfer:
                 generation.prefilling = self._loop.create_task(self._prefill(generation))
@@ -109,19 +110,20 @@ class Scheduler:
             self._decode(generation)
 
     def stop(self) -> None:
+        """Forgets every request, and writes nothing more to any of them."""
         self._waiting.clear()
         for generation in list(self._running):
             self._leave(generation)
 
     async def _prefill(self, generation: Generation) -> None:
         if self.settings.role != "decode" or not generation.transfer:
-            uncached = tokens_in(generation.answer.prompt) - generation.cached
+            uncached = generation.reply.prompt_tokens - generation.cached
             await asyncio.sleep(uncached * self.settings.prefill)
         try:
             if generation.transfer:
                 await generation.transfer()
                 self.counts.transfers += 1
-        except Refused as refusal:
+        except ErrorStatus as refusal:
             self._refuse(generation, str(refusal), refusal.status)
         else:
             self._decode(generation)
@@ -147,18 +149,18 @@ class Scheduler:
             self._next_tick(due)
 
     def _step(self, generation: Generation) -> None:
-        answer, fault = generation.answer, generation.fault
-        stop = min(fault.after, answer.steps) if fault else answer.steps
+        reply, fault = generation.reply, generation.fault
+        stop = min(fault.after, reply.steps) if fault else reply.steps
         count = stop - generation.written
         if self.settings.pace:
             count = min(count, 1)
-        data = next(answer.pieces) if count == 1 else b"".join(next(answer.pieces) for _ in range(count))
+        data = next(reply.pieces) if count == 1 else b"".join(next(reply.pieces) for _ in range(count))
         generation.written += count
         self.counts.tokens += count
         if generation.written == stop and not fault:
             self.counts.finished += 1
             self._leave(generation)
-            generation.connection.write(data + answer.ending(generation.cached), last=True)
+            generation.connection.write(data + reply.ending(generation.cached), last=True)
             return
         if data:
             generation.connection.write(data)
@@ -173,17 +175,18 @@ class Scheduler:
                 self._held[generation] = None
             case "crash":
                 self._crash()
+            case "term":
+                self._terminate()
             case "end":
                 self._leave(generation)
                 connection.write(b"", last=True)
-            case "error" if generation.answer.content_type == SSE:
+            case "error" if generation.reply.content_type == SSE:
                 self._leave(generation)
-                done = DONE if _dialects.ends_errors_with_done(self.settings) else b""
                 connection.write(
-                    event(_dialects.error_body("injected fault", fault.status)) + done, last=True
+                    generation.reply.error_event(self.settings, INJECTED, fault.status), last=True
                 )
             case "error" if not connection.begun:
-                self._refuse(generation, "injected fault", fault.status)
+                self._refuse(generation, INJECTED, fault.status)
             case _:  # a cut, or an error in a body that has no way to say so
                 self._leave(generation)
                 connection.close()

@@ -5,33 +5,40 @@ import functools
 from collections import deque
 from typing import Any, TypeVar
 
-import msgspec
-
 from fabric.errors import InvalidRequest
-from fabric.fleet import find_model
-from fabric.protocol import routes
-from fabric.testing import _dialects
-from fabric.testing._answers import PROBE, Answer, Canned, Completion, embeddings
+from fabric.testing import _api, _dialects
 from fabric.testing._handshake import Handshakes
 from fabric.testing._http import HOST, Connection
-from fabric.testing._scheduler import Generation, Scheduler, Transfer
-from fabric.testing._types import Fault, Received, Refused, Rule, Script, Settings, checked
+from fabric.testing._replies import FixedReply, GeneratedReply, PacedReply
+from fabric.testing._responses import Conversations
+from fabric.testing._scheduler import INJECTED, Generation, Scheduler, Transfer
+from fabric.testing._types import (
+    TOKENIZER_ROUTES,
+    ErrorStatus,
+    Fault,
+    Received,
+    ReplyRule,
+    Rule,
+    Settings,
+    checked,
+)
 
 CONTROL = "/_sim/"
 _REMEMBERED = 1000  # requests, so that a soak does not grow
 R = TypeVar("R", bound=Rule)
 
 
-class Server:
+class SimulatedServer:
     def __init__(self, settings: Settings) -> None:
         self.dead = asyncio.Event()
-        self._scheduler = Scheduler(settings, self.die)
+        self._scheduler = Scheduler(settings, self.die, self.terminate)
+        self._conversations: Conversations = {}
         self._handshakes = Handshakes()
         self._listeners: list[asyncio.Server] = []
         self._connections: set[Connection] = set()
         self._received: deque[Received] = deque(maxlen=_REMEMBERED)
         self._faults: list[Fault] = []
-        self._scripts: list[Script] = []
+        self._scripts: list[ReplyRule] = []
 
     @property
     def settings(self) -> Settings:
@@ -53,12 +60,19 @@ class Server:
         self._listeners.append(listener)
         self._scheduler.settings = self.settings.changed({setting: listener.sockets[0].getsockname()[1]})
 
-    def die(self) -> None:
-        """Drops every connection and stops listening, as the death of its process would."""
+    def terminate(self) -> None:
+        """Stops listening and leaves open requests silent, as vLLM does on SIGTERM."""
         self._scheduler.stop()
         self._handshakes.close()
         for listener in self._listeners:
             listener.close()
+        for connection in list(self._connections):
+            if connection.idle:
+                connection.close()
+
+    def die(self) -> None:
+        """Drops every connection and stops listening, as the death of its process would."""
+        self.terminate()
         for connection in list(self._connections):
             connection.close()
         self.dead.set()
@@ -72,7 +86,7 @@ class Server:
             case "inject":
                 self._faults.append(checked(details, Fault))
             case "reply":
-                self._scripts.append(checked(details, Script))
+                self._scripts.append(checked(details, ReplyRule))
             case "release":
                 if not (tokens := details.get("tokens")):
                     self._faults = [fault for fault in self._faults if fault.kind != "hold"]
@@ -92,15 +106,15 @@ class Server:
         try:
             if request.route.startswith(CONTROL):
                 connection.reply(
-                    self.obey(request.route.removeprefix(CONTROL), _object(request.body or b"{}"))
+                    self.obey(request.route.removeprefix(CONTROL), _api.json_object(request.body or b"{}"))
                 )
             elif request.method == "POST":
                 self._post(request, connection)
             else:
                 self._get(request, connection)
-        except (Refused, InvalidRequest) as error:
-            status = error.status if isinstance(error, Refused) else 400
-            connection.reply(_dialects.error_body(str(error), status), status)
+        except (ErrorStatus, InvalidRequest) as error:
+            status = error.status if isinstance(error, ErrorStatus) else 400
+            connection.reply(_api.error_body(request.route, str(error), status), status)
 
     def _authorize(self, request: Received) -> None:
         key = self.settings.api_key
@@ -109,7 +123,7 @@ class Server:
             and request.route.startswith("/v1")
             and request.headers.get("authorization") != f"Bearer {key}"
         ):
-            raise Refused("wrong API key", 401)
+            raise ErrorStatus("wrong API key", 401)
 
     def _get(self, request: Received, connection: Connection) -> None:
         self._scheduler.counts.checks += 1
@@ -120,59 +134,51 @@ class Server:
             return
         page, status = _dialects.pages(self.settings).get(request.route), 200
         if page is None:
-            raise Refused("no such route", 404)
+            raise ErrorStatus("no such route", 404)
         if not self.settings.healthy:
             status = _dialects.unhealthy_status(self.settings)
             page = _dialects.error_body("not ready", status)
         asyncio.get_running_loop().call_later(self.settings.health_delay, connection.reply, page, status)
 
     def _post(self, request: Received, connection: Connection) -> None:
-        if PROBE.encode() in request.body and request.route in (routes.CHAT, routes.COMPLETIONS):
-            self._probe(request, connection)
+        counts = self._scheduler.counts
+        if _api.is_probe(request):
+            counts.probes += 1
+            self._authorize(request)
+            _send_at_once(self._reply_to(request)[0], connection)
             return
-        self._scheduler.counts.requests += 1
-        self._received.append(request)
+        if request.route in TOKENIZER_ROUTES:
+            counts.tokenizations += 1
+            if not any(rule.route == request.route for rule in (*self._faults, *self._scripts)):
+                _send_at_once(self._reply_to(request)[0], connection)
+                return
+        else:
+            counts.requests += 1
+            self._received.append(request)
         self._authorize(request)
         fault = _take(self._faults, request)
         if fault and fault.kind == "status":
-            raise Refused("injected fault", fault.status)
+            raise ErrorStatus(INJECTED, fault.status)
         if script := _take(self._scripts, request):
-            canned = Canned(script.pieces, script.content_type, script.status)
-            self._scheduler.add(Generation(connection, canned, fault))
+            scripted = FixedReply(script.pieces, script.content_type, script.status)
+            self._scheduler.add(Generation(connection, scripted, fault))
         else:
-            answer, transfer = self._answer(request)
-            self._scheduler.add(Generation(connection, answer, fault, transfer))
+            reply, transfer = self._reply_to(request)
+            self._scheduler.add(Generation(connection, reply, fault, transfer))
 
-    def _probe(self, request: Received, connection: Connection) -> None:
-        self._scheduler.counts.probes += 1
-        self._authorize(request)
-        answer, _ = self._answer(request)
-        assert isinstance(answer, Completion)
-        connection.begin(200, answer.content_type)
-        connection.write(answer.as_probe(), last=True)
-
-    def _answer(self, request: Received) -> tuple[Answer, Transfer | None]:
-        if request.route not in (routes.CHAT, routes.COMPLETIONS, routes.EMBEDDINGS):
-            raise Refused("no such route", 404)
-        body, engine = _object(request.body), self.settings
-        model = str(body.get("model"))
-        known = find_model(model, engine.models) if engine.kind == "ollama" else model in engine.models
-        if not known and engine.kind != "llama.cpp":  # which ignores the name
-            raise Refused(f"the model {model!r} does not exist", 404)
-        try:
-            if request.route == routes.EMBEDDINGS:
-                return embeddings(body), None
-            answer = Completion(engine, request.route, body)
-            return answer, None if engine.role == "mixed" else self._handshakes.leg(engine, request, answer)
-        except (AttributeError, LookupError, TypeError, ValueError) as error:
-            raise Refused(f"malformed request: {error!r}") from None
+    def _reply_to(self, request: Received) -> tuple[PacedReply, Transfer | None]:
+        engine = self.settings
+        reply = _api.reply_to(engine, request, self._conversations)
+        if engine.role == "mixed" or not isinstance(reply, GeneratedReply):
+            return reply, None
+        with _api.refusing_malformed():
+            return reply, self._handshakes.leg(engine, request, reply)
 
 
-def _object(body: bytes) -> dict[str, Any]:
-    try:
-        return msgspec.json.decode(body, type=dict[str, Any])
-    except ValueError as error:
-        raise Refused(f"the body is not a JSON object: {error}") from None
+def _send_at_once(reply: PacedReply, connection: Connection) -> None:
+    """For requests that take no slot and meet no fault."""
+    connection.begin(reply.status, reply.content_type)
+    connection.write(b"".join(next(reply.pieces) for _ in range(reply.steps)) + reply.ending(0), last=True)
 
 
 def _take(rules: list[R], request: Received) -> R | None:

@@ -9,9 +9,13 @@ from msgspec import Meta, Struct
 from fabric.errors import InvalidRequest
 from fabric.fleet import Role
 
+TOKENIZER_ROUTES = ("/tokenize", "/detokenize")
+"""Faults and scripted replies apply to these only if they name them."""
+
 T = TypeVar("T")
 Kind = Literal["vllm", "sglang", "llama.cpp", "ollama", "fastdeploy", "openai"]
-FaultKind = Literal["status", "error", "cut", "end", "hold", "crash"]
+FaultKind = Literal["status", "error", "cut", "end", "hold", "crash", "term"]
+Tokenizer = Literal["word", "subword"]
 Count = Annotated[int, Meta(ge=0)]
 Positive = Annotated[int, Meta(ge=1)]
 Seconds = Annotated[float, Meta(ge=0)]
@@ -37,8 +41,14 @@ class Settings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     cache: Annotated[Count, Meta(description="prompt tokens that the prefix cache holds")] = 0
     length: Annotated[Positive, Meta(description="tokens in an answer with no limit")] = 16
     reasoning: Annotated[Count, Meta(description="how many of an answer's tokens are reasoning")] = 0
+    tool_calls: Annotated[Positive, Meta(description="calls in one answer to a request with tools")] = 1
+    tool_rounds: Annotated[Positive, Meta(description="answers with calls before one with text")] = 1
+    preamble: Annotated[Count, Meta(description="tokens of text before the first tool call")] = 0
+    tokenizer: Annotated[Tokenizer, Meta(description="word, or subword: tags and pieces are tokens")] = "word"
+    takes_token_ids: Annotated[bool, Meta(description="false ignores a chat's prompt_token_ids")] = True
+    chat_only: Annotated[bool, Meta(description="true has no /v1/responses or /v1/messages")] = False
     continues: Annotated[bool, Meta(description="whether it goes on from a partial answer")] = True
-    weights: Annotated[str, Meta(description="engines that differ here differ when greedy")] = ""
+    weights: Annotated[str, Meta(description="the weights' name; it decides greedy answers")] = ""
     healthy: Annotated[bool, Meta(description="whether health and discovery routes succeed")] = True
     health_delay: Annotated[Seconds, Meta(description="seconds that those routes take")] = 0
     api_key: Annotated[str, Meta(description="the bearer token that /v1 routes require")] = ""
@@ -76,7 +86,8 @@ class Rule(Struct, kw_only=True):
     times: Positive | None = 1
 
     def matches(self, request: Received) -> bool:
-        on_route = request.route == self.route if self.route else request.method == "POST"
+        by_default = request.method == "POST" and request.route not in TOKENIZER_ROUTES
+        on_route = request.route == self.route if self.route else by_default
         return on_route and self.when.encode() in request.body
 
 
@@ -86,7 +97,7 @@ class Fault(Rule, kw_only=True):
     status: Status = 500
 
 
-class Script(Rule, kw_only=True):
+class ReplyRule(Rule, kw_only=True):
     pieces: tuple[bytes, ...]
     status: Status = 200
     content_type: str
@@ -99,6 +110,8 @@ class Stats(Struct, kw_only=True):
     probes: int = 0
     checks: int = 0
     """GET requests: health checks and discovery."""
+    tokenizations: int = 0
+    """Requests to /tokenize and /detokenize, which count as nothing else."""
     waiting: int = 0
     running: int = 0
     held: int = 0
@@ -119,7 +132,7 @@ class Stats(Struct, kw_only=True):
     """Monotonic seconds when these counts were taken, for working out rates."""
 
 
-class Refused(Exception):
+class ErrorStatus(Exception):
     """The engine answers this request with an error status."""
 
     def __init__(self, message: str, status: int = 400) -> None:

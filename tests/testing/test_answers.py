@@ -57,6 +57,12 @@ async def test_read_catches_damage(rig, ask, tamper):
         read("".join(tamper(ours, theirs)))
 
 
+def test_read_catches_text_after_another_answers_reasoning():
+    assert read(" b.00000000.0", reasoning=" a.00000000.0")[:2] == (2, ("a", "b"))
+    with pytest.raises(ValueError, match="spliced"):
+        read(" b.00000001.0", reasoning=" a.00000000.0")
+
+
 async def test_only_greedy_and_seeded_answers_repeat(rig, ask):
     a, b, other = rig.engine(name="a"), rig.engine(name="b"), rig.engine(weights="other")
     assert len({(await ask(a)).text for _ in range(4)}) > 1

@@ -49,6 +49,17 @@ async def test_a_crash_takes_every_stream_and_a_restart_keeps_the_address(engine
     assert (engine.url, (await ask(engine, "poison")).finish_reason) == (url, "stop")
 
 
+async def test_term_closes_the_port_and_leaves_streams_silent(rig, ask):
+    engine = rig.engine()
+    engine.inject("term", after=3)
+    stream = asyncio.create_task(ask(engine))
+    await eventually(lambda: engine.stats().tokens == 3)
+    assert (await ask(engine)).status is None
+    assert not stream.done()
+    engine.kill()
+    assert read((await stream).text).tokens == 3
+
+
 async def test_scripted_bytes_and_the_record_of_requests(engine, ask, http):
     engine.reply(b"\x00\xff", b"RIFF", content_type="audio/wav", route="/speak", status=201)
     engine.reply("up", route="/ping", times=2)

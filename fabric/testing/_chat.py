@@ -124,6 +124,12 @@ class ChatReply(GeneratedReply):
         asked = self.prompt_tokens
         return {"prompt_tokens": asked, "completion_tokens": written, "total_tokens": asked + written}
 
+    def progress(self, cached: int, share_done: float) -> bytes:
+        """In llama.cpp's shape."""
+        processed = cached + int((self.prompt_tokens - cached) * share_done)
+        progress = {"total": self.prompt_tokens, "cache": cached, "processed": processed}
+        return self.opening() + self._chunk(self._choice(0, {"content": None}), prompt_progress=progress)
+
     def ending(self, cached: int) -> bytes:
         completion = self._completion
         usage = self._usage(completion.completion_tokens) | {

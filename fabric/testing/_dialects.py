@@ -45,7 +45,11 @@ def _model_details(engine: Settings, name: str) -> dict[str, object]:
 def _own_pages(engine: Settings) -> dict[str, object]:
     match engine.kind:
         case "vllm":
-            return {"/health": {}, "/version": {"version": "0.11.0"}}
+            return {
+                "/health": {},
+                "/version": {"version": "0.11.0"},
+                "/is_sleeping": {"is_sleeping": engine.sleeping},
+            }
         case "sglang":
             first = next(iter(engine.models), "")
             model = {"model_path": _weights(engine), "served_model_name": first, "is_generation": True}

@@ -120,10 +120,12 @@ class SimulatedEngine:
         times: int | None = 1,
         when: str = "",
         route: str | None = None,
+        delay: float = 0,
+        retry_after: int | None = None,
     ) -> None:
         """Spoils the next `times` requests (None: all) whose body holds `when`, after so many tokens.
 
-        status  refuses the request outright with `status`
+        status  refuses the request with `status`, after `delay` seconds and with any `retry_after`
         error   sends an error event with `status` as its code (unstreamed, that status)
         cut     drops the connection
         end     ends the reply cleanly, with no finish reason
@@ -135,7 +137,7 @@ class SimulatedEngine:
         meets its fault after its last token.
         """
         fault = {"kind": kind, "after": after, "status": status, "times": times, "when": when, "route": route}
-        self._send("inject", checked(fault, Fault))
+        self._send("inject", checked(fault | {"delay": delay, "retry_after": retry_after}, Fault))
 
     def release(self, tokens: int | None = None) -> None:
         """Ends every hold, or moves each on by so many tokens."""

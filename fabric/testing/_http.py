@@ -66,10 +66,11 @@ class Connection(asyncio.Protocol):
         method, route = self._parser.get_method().decode(), self._url.decode("latin-1").partition("?")[0]
         self._handle(Received(method, route, self._headers, b"".join(self._body)), self)
 
-    def reply(self, value: object, status: int = 200) -> None:
+    def reply(self, value: object, status: int = 200, retry_after: int | None = None) -> None:
         body = msgspec.json.encode(value)
+        head = _head(status, JSON) + (b"" if retry_after is None else b"Retry-After: %d\r\n" % retry_after)
         self._head = b""
-        self._send(b"%sContent-Length: %d\r\n\r\n%s" % (_head(status, JSON), len(body), body))
+        self._send(b"%sContent-Length: %d\r\n\r\n%s" % (head, len(body), body))
         self._replied()
 
     def begin(self, status: int, content_type: str) -> None:

@@ -95,6 +95,9 @@ class MessagesReply(BlockReply):
             return encode({**self._message, **stop, "usage": usage, **self.extra})
         return data + named_event("message_delta", delta=stop, usage=usage) + named_event("message_stop")
 
+    def ping(self) -> bytes:
+        return self.opening() + named_event("ping")
+
     def error_event(self, engine: Settings, message: str, status: int) -> bytes:
         return self._close_block() + named_event("error", error=error_body(message, status)["error"])
 

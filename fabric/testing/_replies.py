@@ -33,12 +33,20 @@ class PacedReply:
 
     status = 200
     content_type = JSON
+    model = ""
     prompt = ""
     prompt_tokens = 0
     steps: int
     pieces: Iterator[bytes]
 
     def ending(self, cached: int) -> bytes:
+        return b""
+
+    def ping(self) -> bytes:
+        return b":\n\n"
+
+    def progress(self, cached: int, share_done: float) -> bytes:
+        """An event that tells how far the prefill has got, if this API has one."""
         return b""
 
     def error_event(self, engine: Settings, message: str, status: int) -> bytes:
@@ -62,6 +70,7 @@ class GeneratedReply(PacedReply):
         self._opened = False
         self.content_type = SSE if self._streamed else JSON
         self.prompt, self.prompt_tokens = completion.prompt, completion.prompt_tokens
+        self.model = str(body.get("model"))
         self.steps = max(choice.length for choice in completion.choices)
         self.extra: dict[str, object] = {}
         """More fields for a unary reply."""

@@ -1,4 +1,4 @@
-"""When the model says it: slots, prefill with a prefix cache, and one decode step for all streams."""
+"""When the model says it: slots, model swaps, a prefix cache, and one decode step for all streams."""
 
 import asyncio
 from collections import OrderedDict
@@ -8,6 +8,7 @@ from typing import Any
 
 import msgspec
 
+from fabric.fleet import find_model
 from fabric.testing import _dialects
 from fabric.testing._http import SSE, Connection
 from fabric.testing._replies import PacedReply
@@ -63,6 +64,7 @@ class Scheduler:
         self._decoding: dict[Generation, None] = {}
         self._held: dict[Generation, None] = {}
         self._ticking = False
+        self._loading: asyncio.TimerHandle | None = None
 
     def stats(self) -> Stats:
         now = self._loop.time()
@@ -88,17 +90,47 @@ class Scheduler:
         self.counts.peak = max(self.counts.peak, calls - (self.counts.aborted - aborted))
 
     def admit(self) -> None:
-        while self._waiting and len(self._running) < self.settings.slots:
-            generation, _ = self._waiting.popitem(last=False)
+        while self._waiting and len(self._running) < self.settings.slots and not self.settings.sleeping:
+            generation = next(iter(self._waiting))
+            if self._loading or self.needs_load(generation.reply.model):
+                self._load_when_idle(generation.reply.model)
+                return
+            del self._waiting[generation]
             self._running[generation] = self._loop.time()
             if self.settings.cache:
                 generation.cached = self._cache.admit(generation.reply.prompt, self.settings.cache)
             self.counts.prompt_tokens += generation.reply.prompt_tokens
             self.counts.cached_tokens += generation.cached
+            if self.settings.ping and generation.reply.content_type == SSE:
+                self._loop.call_later(self.settings.ping, self._ping, generation)
             if self.settings.prefill or generation.transfer:
                 generation.prefilling = self._loop.create_task(self._prefill(generation))
             else:
                 self._decode(generation)
+
+    def needs_load(self, model: str) -> bool:
+        return bool(self.settings.load_time and model and not find_model(model, self.settings.loaded))
+
+    def swap_in(self, model: str) -> None:
+        """One model fits in memory, so this one replaces the last."""
+        self.counts.loads += 1
+        self.settings = self.settings.changed({"loaded": [find_model(model, self.settings.models) or model]})
+
+    def _load_when_idle(self, model: str) -> None:
+        """Requests are served in order, so those behind this one wait for the load too."""
+
+        def loaded() -> None:
+            self._loading = None
+            self.swap_in(model)
+            self.admit()
+
+        if not self._running and not self._loading:
+            self._loading = self._loop.call_later(self.settings.load_time, loaded)
+
+    def _ping(self, generation: Generation) -> None:
+        if generation in self._running and self.settings.ping:
+            generation.connection.write(generation.reply.ping())
+            self._loop.call_later(self.settings.ping, self._ping, generation)
 
     def release(self, tokens: int | None) -> None:
         for generation in [*self._running, *self._waiting]:
@@ -117,8 +149,7 @@ class Scheduler:
 
     async def _prefill(self, generation: Generation) -> None:
         if self.settings.role != "decode" or not generation.transfer:
-            uncached = generation.reply.prompt_tokens - generation.cached
-            await asyncio.sleep(uncached * self.settings.prefill)
+            await self._compute_prompt(generation)
         try:
             if generation.transfer:
                 await generation.transfer()
@@ -127,6 +158,15 @@ class Scheduler:
             self._refuse(generation, str(refusal), refusal.status)
         else:
             self._decode(generation)
+
+    async def _compute_prompt(self, generation: Generation) -> None:
+        reply, interval = generation.reply, self.settings.progress
+        left = seconds = (reply.prompt_tokens - generation.cached) * self.settings.prefill
+        while 0 < interval < left and reply.content_type == SSE:
+            await asyncio.sleep(interval)
+            left -= interval
+            generation.connection.write(reply.progress(generation.cached, 1 - left / seconds))
+        await asyncio.sleep(left)
 
     def _decode(self, generation: Generation) -> None:
         self._decoding[generation] = None

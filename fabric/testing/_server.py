@@ -25,6 +25,7 @@ from fabric.testing._types import (
 
 CONTROL = "/_sim/"
 _REMEMBERED = 1000  # requests, so that a soak does not grow
+_WAKE_CHECK = 0.1  # seconds between a waiting probe's looks at whether the engine still sleeps
 R = TypeVar("R", bound=Rule)
 
 
@@ -145,7 +146,7 @@ class SimulatedServer:
         if _api.is_probe(request):
             counts.probes += 1
             self._authorize(request)
-            _send_at_once(self._reply_to(request)[0], connection)
+            self._answer_probe(self._reply_to(request)[0], connection)
             return
         if request.route in TOKENIZER_ROUTES:
             counts.tokenizations += 1
@@ -158,13 +159,23 @@ class SimulatedServer:
         self._authorize(request)
         fault = _take(self._faults, request)
         if fault and fault.kind == "status":
-            raise ErrorStatus(INJECTED, fault.status)
-        if script := _take(self._scripts, request):
+            error = _api.error_body(request.route, INJECTED, fault.status)
+            refuse = functools.partial(connection.reply, error, fault.status, fault.retry_after)
+            asyncio.get_running_loop().call_later(fault.delay, refuse)
+        elif script := _take(self._scripts, request):
             scripted = FixedReply(script.pieces, script.content_type, script.status)
             self._scheduler.add(Generation(connection, scripted, fault))
         else:
             reply, transfer = self._reply_to(request)
             self._scheduler.add(Generation(connection, reply, fault, transfer))
+
+    def _answer_probe(self, reply: PacedReply, connection: Connection) -> None:
+        if self.settings.sleeping:
+            asyncio.get_running_loop().call_later(_WAKE_CHECK, self._answer_probe, reply, connection)
+            return
+        if self._scheduler.needs_load(reply.model):
+            self._scheduler.swap_in(reply.model)
+        _send_at_once(reply, connection)
 
     def _reply_to(self, request: Received) -> tuple[PacedReply, Transfer | None]:
         engine = self.settings

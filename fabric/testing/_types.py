@@ -52,7 +52,11 @@ class Settings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     healthy: Annotated[bool, Meta(description="whether health and discovery routes succeed")] = True
     health_delay: Annotated[Seconds, Meta(description="seconds that those routes take")] = 0
     api_key: Annotated[str, Meta(description="the bearer token that /v1 routes require")] = ""
-    loaded: Annotated[tuple[str, ...], Meta(description="the models in Ollama's memory")] = ()
+    loaded: Annotated[tuple[str, ...], Meta(description="the models in memory")] = ()
+    load_time: Annotated[Seconds, Meta(description="seconds to swap a model in; 0 never swaps")] = 0
+    sleeping: Annotated[bool, Meta(description="true passes health checks but starts no request")] = False
+    ping: Annotated[Seconds, Meta(description="seconds between pings on open streams; 0 sends none")] = 0
+    progress: Annotated[Seconds, Meta(description="seconds between a chat's prefill progress events")] = 0
     role: Annotated[Role, Meta(description="mixed, prefill or decode")] = "mixed"
     link_port: Annotated[Port, Meta(description="where the other half of a pair connects")] = 0
     tp_size: Annotated[Positive, Meta(description="tensor-parallel size")] = 1
@@ -95,6 +99,12 @@ class Fault(Rule, kw_only=True):
     kind: FaultKind
     after: Count = 0
     status: Status = 500
+    delay: Seconds = 0
+    retry_after: Count | None = None
+
+    def __post_init__(self) -> None:
+        if self.kind != "status" and (self.delay or self.retry_after is not None):
+            raise ValueError("only a `status` fault takes `delay` and `retry_after`")
 
 
 class ReplyRule(Rule, kw_only=True):
@@ -123,6 +133,8 @@ class Stats(Struct, kw_only=True):
     """Requests whose client hung up."""
     transfers: int = 0
     """Prefill/decode handshakes that succeeded."""
+    loads: int = 0
+    """Models swapped in, also for probes."""
     tokens: int = 0
     prompt_tokens: int = 0
     cached_tokens: int = 0

@@ -6,6 +6,7 @@ import sys
 import pytest
 
 from fabric.errors import InvalidRequest
+from fabric.protocol.routes import CHAT
 from fabric.testing import SimulatedEngine, read
 from tests.support import eventually
 
@@ -58,6 +59,38 @@ async def test_term_closes_the_port_and_leaves_streams_silent(rig, ask):
     assert not stream.done()
     engine.kill()
     assert read((await stream).text).tokens == 3
+
+
+async def test_a_refusal_can_be_late_and_say_when_to_come_back(rig, http):
+    engine = rig.engine()
+    engine.inject("status", status=429, retry_after=7, delay=0.01)
+    reply = await http.post(engine.url + CHAT)
+    assert (reply.status, reply.headers["Retry-After"]) == (429, "7")
+
+
+async def test_a_sleeping_engine_looks_healthy_and_starts_nothing(rig, ask, http):
+    engine = rig.engine(sleeping=True)
+    call = asyncio.create_task(ask(engine))
+    await eventually(lambda: engine.stats().waiting)
+    assert (await http.get(f"{engine.url}/health")).status == 200
+    assert await (await http.get(f"{engine.url}/is_sleeping")).json() == {"is_sleeping": True}
+    assert engine.stats().tokens == 0
+    engine.configure(sleeping=False)
+    assert read((await call).text).tokens == 16
+
+
+async def test_each_change_of_model_costs_a_load(rig, ask, http):
+    engine = rig.engine(kind="ollama", models=["x:latest", "y:latest"], load_time=0.01, pace=0)
+    for model in "xxyx":
+        assert (await ask(engine, model=model)).finish_reason == "stop"
+    [loaded] = (await (await http.get(f"{engine.url}/api/ps")).json())["models"]
+    assert (engine.stats().loads, loaded["name"]) == (3, "x:latest")
+
+
+async def test_pings_and_progress_come_before_the_first_token(rig, ask):
+    reply = await ask(rig.engine(prefill=0.1, ping=0.01, progress=0.03), max_tokens=1)
+    before = reply.content.partition(reply.text.encode())[0]
+    assert (b":\n\n" in before, before.count(b"prompt_progress"), read(reply.text).tokens) == (True, 3, 1)
 
 
 async def test_scripted_bytes_and_the_record_of_requests(engine, ask, http):

@@ -1,4 +1,4 @@
-"""The small real model, asked directly and through gateway, Redis and worker, on the same cores.
+"""The default local model, asked directly and through gateway, Redis and worker, on the same cores.
 
 Both get the same greedy prompts. They take turns in the order A B B A, so that drift favours neither.
 """

@@ -1,4 +1,4 @@
-"""Runs a small BERT model from the Hugging Face hub on NumPy, which spares the examples PyTorch."""
+"""Runs a small BERT model from the Hugging Face hub on NumPy, so that the examples need no PyTorch."""
 
 import json
 from pathlib import Path
@@ -46,8 +46,8 @@ class Bert:
             for part in ("query", "key", "value")
         )
         scores = query @ key.swapaxes(1, 2) / query.shape[-1] ** 0.5
-        shares = np.exp(scores - scores.max(axis=-1, keepdims=True))
-        return (shares / shares.sum(axis=-1, keepdims=True) @ value).swapaxes(0, 1).reshape(x.shape)
+        attention = np.exp(scores - scores.max(axis=-1, keepdims=True))
+        return (attention / attention.sum(axis=-1, keepdims=True) @ value).swapaxes(0, 1).reshape(x.shape)
 
     def _add(self, name, residual, x):
         return self._norm(name, residual + self._linear(f"{name}.dense", x))

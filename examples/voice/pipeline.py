@@ -24,12 +24,12 @@ pipeline = (
 def join(clips):
     """One WAV file from several."""
     sound = io.BytesIO()
-    with wave.open(sound, "wb") as whole:
+    with wave.open(sound, "wb") as joined:
         for number, clip in enumerate(clips):
             with wave.open(io.BytesIO(clip)) as wav:
                 if number == 0:
-                    whole.setparams(wav.getparams())
-                whole.writeframes(wav.readframes(wav.getnframes()))
+                    joined.setparams(wav.getparams())
+                joined.writeframes(wav.readframes(wav.getnframes()))
     return sound.getvalue()
 
 

@@ -40,7 +40,8 @@ def default() -> str:
     try:
         store(FALLBACK)
     except DownloadError as error:
-        raise FabricError(f"{error} Name another model, or a file on disk, with --model.") from None
+        advice = "Name another model, or a file on disk, with --model or FABRIC_LOCAL_MODEL."
+        raise FabricError(f"{error} {advice}") from None
     cache.entry(_FELL_BACK, lambda _: None)
     return FALLBACK
 

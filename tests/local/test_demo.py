@@ -5,6 +5,7 @@ import os
 import signal
 import subprocess
 
+import psutil
 import pytest
 
 from tests.support import free_port, until
@@ -33,6 +34,14 @@ def demo(*arguments, **env):
     until(lambda: not family.members())
 
 
+def listening_addresses(family):
+    addresses = set()
+    for member in family.members():
+        with contextlib.suppress(psutil.NoSuchProcess):  # the worker that the demo kills
+            addresses |= {c.laddr.ip for c in member.net_connections() if c.status == "LISTEN"}
+    return addresses
+
+
 def test_the_answer_survives_its_worker_and_is_alone_on_stdout():
     elsewhere = {"FABRIC_REDIS_URL": f"redis://127.0.0.1:{free_port()}", "FABRIC_MODEL": "x"}
     with demo(
@@ -56,11 +65,12 @@ def test_the_answer_survives_its_worker_and_is_alone_on_stdout():
 def test_nothing_is_left_however_it_ends(ending):
     with demo() as (process, family):
         assert process.stdout.read(1)
+        process.send_signal(signal.SIGSTOP)  # or a short answer could end while the test looks around
         assert family.members("runner")
-        listeners = [c for m in family.members() for c in m.net_connections() if c.status == "LISTEN"]
-        assert {listener.laddr.ip for listener in listeners} == {"127.0.0.1"}
+        assert listening_addresses(family) == {"127.0.0.1"}
 
         process.stdout.close() if ending == "closed pipe" else process.send_signal(ending)
+        process.send_signal(signal.SIGCONT)
         progress = process.stderr.read()
         assert process.wait() != 0
     assert "Traceback" not in progress

@@ -5,24 +5,26 @@ import collections
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Generic, TypeVar
 
-Item = TypeVar("Item")
-Reply = TypeVar("Reply")
+from fabric.errors import BusUnavailable
+
+T = TypeVar("T")
+R = TypeVar("R")
 
 MAX_ITEMS = 128
 MAX_BYTES = 1 << 20
 
 
-class Batcher(Generic[Item, Reply]):
+class Batcher(Generic[T, R]):
     """One call is in flight at a time, and whatever arrives meanwhile goes in the next."""
 
-    def __init__(self, send: Callable[[list[Item]], Awaitable[Sequence[Reply]]]) -> None:
+    def __init__(self, send: Callable[[list[T]], Awaitable[Sequence[R]]]) -> None:
         self._send = send
-        self._waiting: collections.deque[tuple[Item, int, asyncio.Future[Reply]]] = collections.deque()
+        self._waiting: collections.deque[tuple[T, int, asyncio.Future[R]]] = collections.deque()
         self._sender: asyncio.Task[None] | None = None
 
-    def put(self, item: Item, size: int = 0) -> asyncio.Future[Reply]:
+    def put(self, item: T, size: int = 0) -> asyncio.Future[R]:
         loop = asyncio.get_running_loop()
-        reply: asyncio.Future[Reply] = loop.create_future()
+        reply: asyncio.Future[R] = loop.create_future()
         self._waiting.append((item, size, reply))
         self._sender = self._sender or loop.create_task(self._send_all())
         return reply
@@ -37,10 +39,10 @@ class Batcher(Generic[Item, Reply]):
             self._sender.cancel()
 
     async def _send_all(self) -> None:
-        futures: list[asyncio.Future[Reply]] = []
+        futures: list[asyncio.Future[R]] = []
         try:
             while self._waiting:
-                items: list[Item] = []
+                items: list[T] = []
                 futures, total = [], 0
                 while self._waiting and len(items) < MAX_ITEMS and total < MAX_BYTES:
                     item, size, future = self._waiting.popleft()
@@ -48,21 +50,20 @@ class Batcher(Generic[Item, Reply]):
                     futures.append(future)
                     total += size
                 try:
-                    replies = await self._send(items)
-                except Exception as error:
-                    # Those still waiting would each take as long to meet the same end.
-                    for future in [*futures, *self._take_waiting()]:
-                        if not future.done():
-                            future.set_exception(error)
-                else:
-                    for future, reply in zip(futures, replies, strict=True):
+                    for future, reply in zip(futures, await self._send(items), strict=True):
                         if not future.done():
                             future.set_result(reply)
+                except Exception as error:
+                    if isinstance(error, BusUnavailable):  # each later batch would wait as long, and fail too
+                        futures += self._take_waiting()
+                    for future in futures:
+                        if not future.done():
+                            future.set_exception(error)
         finally:
             self._sender = None
             for future in [*futures, *self._take_waiting()]:
                 future.cancel()
 
-    def _take_waiting(self) -> list[asyncio.Future[Reply]]:
+    def _take_waiting(self) -> list[asyncio.Future[R]]:
         waiting, self._waiting = self._waiting, collections.deque()
         return [future for _, _, future in waiting]

@@ -15,15 +15,15 @@ class Bus:
     def __init__(self, redis: str | Redis | RedisCluster | None = None, name: str | None = None) -> None:
         self.address = address.parse(redis, name)
         self.prefix = f"{self.address.namespace}:{FORMAT}:"
-        self._links: dict[str, RedisPool] = {}
+        self._pools: dict[str, RedisPool] = {}
         self._shards: dict[int, Shard] = {}
 
     def link(self, tag: str) -> RedisPool:
-        """The way to the keys with this hash tag. Outside a Cluster, one way leads to all."""
+        """The connection pool for the keys with this hash tag. Outside a Cluster, all tags share one."""
         tag = tag if self.address.kind == "cluster" else shard_tag(0)
-        if tag not in self._links:
-            self._links[tag] = RedisPool(self.address, tag)
-        return self._links[tag]
+        if tag not in self._pools:
+            self._pools[tag] = RedisPool(self.address, tag)
+        return self._pools[tag]
 
     def shard(self, number: int) -> Shard:
         if number not in self._shards:
@@ -39,5 +39,5 @@ class Bus:
         await first.link.call("SADD", f"{first.prefix}shards", number)
 
     async def aclose(self) -> None:
-        for link in self._links.values():
-            await link.reset()
+        for pool in self._pools.values():
+            await pool.reset()

@@ -23,11 +23,11 @@ def test_plain_urls(url, expected):
     assert parse(url).options == expected
 
 
-def test_sentinel_and_cluster_urls():
+async def test_sentinel_and_cluster_urls():
     address = parse("redis+sentinel://u:p@a,b:1/main/2?sentinel_password=s&namespace=team")
     assert (address.seeds, address.service, address.namespace) == ((("a", 26379), ("b", 1)), "main", "team")
-    assert (address.dial(("a", 1)).password, address.dial(("a", 1)).db) == ("p", 2)
-    assert address.dial(("a", 1), sentinel=True).password == "s"
+    assert (await address.credentials(), address.options["db"]) == (("u", "p"), 2)
+    assert await address.credentials(sentinel=True) == ("s",)
     assert parse("rediss+cluster://a:1,[::1]:2").seeds == (("a", 1), ("::1", 2))
 
 
@@ -48,6 +48,9 @@ def test_sentinel_and_cluster_urls():
         "redis://:secret@h?patience=soon",
         "redis+sentinel://:secret@a:1",
         "unix://",
+        "redis://:secret@h?accept=anything",
+        "rediss://:secret@h?ssl_cert_reqs=maybe",
+        "rediss://:secret@h?ssl_exclude_verify_flags=VERIFY_NOTHING",
     ],
 )
 def test_a_bad_url_is_refused_without_showing_its_password(url):

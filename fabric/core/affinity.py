@@ -1,4 +1,4 @@
-"""Marks a prompt, so that the dispatcher can tell which worker has seen how much of it."""
+"""Prefix affinity: hashes of a prompt's prefixes tell the dispatcher whose cache holds how much of it."""
 
 import hashlib
 import zlib
@@ -11,20 +11,24 @@ from fabric.protocol import routes
 _BLOCK = 1024  # a shorter prefix saves less than looking for it costs
 _LAST_ENDS = 8  # a turn adds a reply, a question and perhaps some tool results
 _ROUTES = {routes.CHAT, routes.COMPLETIONS, routes.MESSAGES, routes.RESPONSES}
+# Each item of a list costs an object, however small it is. Its commas bound their number before decoding.
+_MAX_COMMAS = 50_000
+_MAX_MESSAGES = 2000
 
 
 class _Prompt(msgspec.Struct):
     system: msgspec.Raw = msgspec.Raw()
     instructions: msgspec.Raw = msgspec.Raw()
-    messages: list[msgspec.Raw] = []
-    input: list[msgspec.Raw] | str = []
+    messages: msgspec.Raw = msgspec.Raw()
+    input: msgspec.Raw = msgspec.Raw()
     prompt: msgspec.Raw = msgspec.Raw()
 
 
-_decode = msgspec.json.Decoder(_Prompt).decode
+_decode_prompt = msgspec.json.Decoder(_Prompt).decode
+_decode_list = msgspec.json.Decoder(list[msgspec.Raw]).decode
 
 
-def marks(request: Request, model: str, options: JobOptions) -> tuple[str, ...]:
+def prefix_hashes(request: Request, model: str, options: JobOptions) -> tuple[str, ...]:
     """Hashes of ever longer prefixes: at each doubling of length, and at the last few messages' ends."""
     if options.session:
         session = msgspec.json.encode([model, options.tenant, options.session])
@@ -32,26 +36,36 @@ def marks(request: Request, model: str, options: JobOptions) -> tuple[str, ...]:
     if len(request.body) < _BLOCK or request.route not in _ROUTES:
         return ()
     try:
-        parts = _parts(_decode(request.body))
+        parts = _parts(request.body)
     except (ValueError, RecursionError):  # the engine will say what is wrong with it
         return ()
-    found, digest, length, doubling = [], zlib.crc32(model.encode()), 0, _BLOCK
-    for left, part in enumerate(parts, -len(parts)):
+    hashes, digest, length, doubling = [], zlib.crc32(model.encode()), 0, _BLOCK
+    for from_end, part in enumerate(parts, -len(parts)):
         while length + len(part) > doubling:
             digest, part = zlib.crc32(part[: doubling - length], digest), part[doubling - length :]
             length, doubling = doubling, doubling * 2
-            found.append(f"{digest:x}.{length:x}")
+            hashes.append(f"{digest:x}.{length:x}")
         digest, length = zlib.crc32(part, digest), length + len(part)
-        if length >= _BLOCK and left >= -_LAST_ENDS:
-            found.append(f"{digest:x}.{length:x}")
-    return tuple(dict.fromkeys(found))
+        if length >= _BLOCK and from_end >= -_LAST_ENDS:
+            hashes.append(f"{digest:x}.{length:x}")
+    return tuple(dict.fromkeys(hashes))
 
 
-def _parts(prompt: _Prompt) -> list[memoryview]:
-    """Messages; or, for plain text, whole blocks, since the next prompt will not end where this does."""
-    if isinstance(prompt.input, list) and not prompt.prompt:
-        return [
-            memoryview(p) for p in (prompt.system, prompt.instructions, *prompt.messages, *prompt.input) if p
-        ]
-    text = memoryview(prompt.input.encode() if isinstance(prompt.input, str) else prompt.prompt)
-    return [text[start : start + _BLOCK] for start in range(0, len(text) - _BLOCK + 1, _BLOCK)]
+def _parts(body: bytes) -> list[memoryview]:
+    """The prompt, cut where the next turn's prompt is likely to go on from it."""
+    prompt = _decode_prompt(body)
+    if prompt.prompt:
+        return _blocks(memoryview(prompt.prompt))
+    content = memoryview(prompt.messages or prompt.input)
+    preamble = [memoryview(part) for part in (prompt.system, prompt.instructions) if part]
+    if bytes(content[:1]) == b"[" and body.count(b",") <= _MAX_COMMAS:
+        messages = _decode_list(content)
+        if len(messages) <= _MAX_MESSAGES:
+            return [*preamble, *(memoryview(message) for message in messages)]
+    return [*preamble, *_blocks(content)]
+
+
+def _blocks(text: memoryview) -> list[memoryview]:
+    """Plain text, cut at its last few multiples of the block size. A longer text has the same cuts."""
+    ends = range(_BLOCK, len(text) + 1, _BLOCK)[-_LAST_ENDS:]
+    return [text[start:end] for start, end in zip((0, *ends), ends, strict=False)]

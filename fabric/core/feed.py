@@ -11,7 +11,7 @@ from fabric.errors import FabricError, InvalidRequest, JobCancelled, StreamInter
 from fabric.jobs import Head, JobResult
 
 BUFFER = 256 * 1024
-"""What is held for a reader that is not reading. The rest stays in Redis until it is."""
+"""Backpressure: the bytes buffered for a slow reader. The rest stays in Redis until it reads on."""
 
 
 class Piece(NamedTuple):
@@ -32,27 +32,31 @@ def parse_cursor(cursor: str) -> tuple[str, int]:
     return match[1], int(match[2])
 
 
-class Keeper(Protocol):
+class FeedOwner(Protocol):
+    """What a feed needs of its inbox."""
+
     def refresh(self, feed: "Feed") -> None:
-        """Reads the job from the feed's position soon, and gives it the reading."""
+        """Soon reads the job's stream from the feed's `position()`, and passes that to `catch_up`."""
 
     def release(self, feed: "Feed") -> None:
-        """The feed needs nothing more."""
+        """The feed has ended, and needs no more deliveries."""
 
 
 class Feed:
-    """Deliveries from the inbox are taken while they follow on exactly. Anything else (a gap, a new
-    attempt, a full buffer) leaves the feed behind, and it catches up from the job's stream.
+    """Takes output from Pub/Sub while each delivery starts exactly where the last one ended.
+
+    After anything else (a gap, a new attempt, a full buffer) the feed is behind, and it catches up by
+    reading the job's stream. So a publish is only a hint, and the stream is the truth.
     """
 
-    def __init__(self, keeper: Keeper, job_id: str, spec: Spec, after: tuple[str, int] = ("", 0)) -> None:
+    def __init__(self, owner: FeedOwner, job_id: str, spec: Spec, after: tuple[str, int] = ("", 0)) -> None:
         self.job_id, self.model, self.route, self.streamed = job_id, spec.model, spec.route, spec.streamed
         self.head: Head | None = None
         self.outcome: JobResult | None = None
         self.begun = after[1] > 0
         """Whether the reader has had output, which can then never be taken back."""
         self.ended = False
-        self._keeper = keeper
+        self._owner = owner
         self._attempt, self._offset = after
         self._pieces: collections.deque[Piece] = collections.deque()
         self._buffered = 0
@@ -100,7 +104,7 @@ class Feed:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    # The rest is for the inbox.
+    # The methods below are called by the inbox.
 
     def deliver(self, delivery: Delivery) -> None:
         # Only the first delivery has the head, so a feed that began at a cursor must read that first.
@@ -117,7 +121,7 @@ class Feed:
     def fall_behind(self) -> None:
         self._behind = True
         if not self._full():
-            self._keeper.refresh(self)
+            self._owner.refresh(self)
 
     def position(self) -> Position:
         self._behind = False
@@ -150,7 +154,7 @@ class Feed:
     def end(self, error: FabricError | None) -> None:
         if not self.ended:
             self.ended, self._error = True, error
-            self._keeper.release(self)
+            self._owner.release(self)
             self._wake()
             if self._watcher:
                 self._watcher(error)
@@ -187,6 +191,6 @@ class Feed:
         return piece
 
     def _wake(self) -> None:
-        self._tap = None  # what comes next must wait behind what is buffered
+        self._tap = None  # or later output would overtake what is buffered
         if self._waiter and not self._waiter.done():
             self._waiter.set_result(None)

@@ -1,23 +1,27 @@
-"""A client's dealings with one shard: one channel for all its jobs, and the upkeep of their feeds."""
+"""A client's side of one shard: one Pub/Sub channel for all its jobs, and the tasks behind their feeds."""
 
 import asyncio
+import bisect
 import contextlib
 import dataclasses
 import itertools
+import logging
 import secrets
 import time
-from collections.abc import Coroutine
-from typing import Any
 
 import msgspec
 
 from fabric.bus import producer
 from fabric.bus.batcher import MAX_ITEMS, Batcher
+from fabric.bus.errors import RateLimitedLog
+from fabric.bus.pool import LARGE_UPLOAD
 from fabric.bus.schema import Admission, Position, Spec, Submission
 from fabric.bus.scripts import READER_POLL
 from fabric.bus.shard import Shard
 from fabric.core.feed import Feed
+from fabric.core.tasks import BackgroundTasks
 from fabric.errors import (
+    BusUnavailable,
     FabricError,
     InvalidRequest,
     JobNotFound,
@@ -27,10 +31,11 @@ from fabric.errors import (
 )
 
 _TICK = 0.5
+_SIZE_CLASSES = (256 << 10, LARGE_UPLOAD)  # bodies are batched by size, so none waits for a far larger one
 
 
 @dataclasses.dataclass(slots=True)
-class _Reader:
+class _FeedState:
     deadline: float
     polled: float
     caller: str = ""
@@ -39,23 +44,24 @@ class _Reader:
     """Kept until output begins, to submit again should Redis forget the job."""
     admission: asyncio.Future[tuple[Admission, str]] | None = None
     """Redis's answer to the submission, until it has come."""
-    passing: bool = False
-    """Whether the job is this call's alone, and is not to be kept."""
-    missed: bool = False
-    """Whether it needed a refresh before Redis had admitted its job."""
+    ephemeral: bool = False
+    """Whether only this call knows the job, so that it can be deleted once it has been read."""
+    refresh_deferred: bool = False
+    """Whether the feed asked for a refresh before Redis had admitted its job."""
 
 
 class Inbox:
     def __init__(self, shard: Shard) -> None:
         self._shard = shard
         self._id = secrets.token_hex(8)
-        self._readers: dict[Feed, _Reader] = {}
+        self._states: dict[Feed, _FeedState] = {}
         self._feeds: dict[str, list[Feed]] = {}
         self._stale: dict[Feed, None] = {}
         self._leaves: list[tuple[str, str, bool]] = []
-        self._answered = 0.0  # when Redis last did
-        self._submits: dict[int, Batcher[Submission, tuple[Admission, str]]] = {}
-        self._tasks: dict[object, asyncio.Task[None]] = {}
+        self._sweep_sent: float | None = None  # since when a sweep has gone unanswered
+        self._submits: dict[tuple[int, int], Batcher[Submission, tuple[Admission, str]]] = {}
+        self._tasks = BackgroundTasks(self._fail_all)
+        self._log = RateLimitedLog(logging.getLogger(__name__))
 
     async def submit(self, submission: Submission, replicas: int = 0) -> str:
         """Returns the id that the job goes by: another, if its idempotency key already stood for one."""
@@ -63,10 +69,10 @@ class Inbox:
 
     async def call(self, submission: Submission, replicas: int = 0) -> Feed:
         feed, now = Feed(self, submission.job, submission.spec), time.monotonic()
-        self._add(feed, reader := _Reader(now + submission.spec.timeout / 1000, now, submission=submission))
-        reader.passing = not (submission.spec.keep or submission.spec.once)
+        self._add(feed, state := _FeedState(now + submission.spec.timeout / 1000, now, submission=submission))
+        state.ephemeral = not (submission.spec.keep or submission.spec.once)
         try:
-            await self._attach(feed, reader, submission, replicas)
+            await self._attach(feed, state, submission, replicas)
         except BaseException:
             feed.close()
             raise
@@ -77,76 +83,65 @@ class Inbox:
         if not about.spec:
             raise not_found(job)
         feed, now = Feed(self, job, about.spec, after), time.monotonic()
-        self._answered = now
-        self._add(feed, _Reader(now + about.seconds_left, now))
+        self._add(feed, _FeedState(now + about.seconds_left, now))
         feed.fall_behind()
         return feed
 
     async def aclose(self) -> None:
-        with contextlib.suppress(TimeoutError):  # what Redis is not told, it finds out from our silence
+        with contextlib.suppress(TimeoutError):  # Redis then cancels the jobs after `caller_grace`
             async with asyncio.timeout(2):
-                for feed in list(self._readers):
+                for feed in list(self._states):
                     feed.close()
                 for submits in self._submits.values():
                     await submits.settle()
-                await asyncio.sleep(0)  # for the calls that were waiting to leave
+                await asyncio.sleep(0)  # lets the callbacks that `release` set on those submits run
                 self._send_leaves()
-                if leaving := self._tasks.get("leave"):
-                    await asyncio.wait([leaving])
+                await self._tasks.join("leave")
         for submits in self._submits.values():
             submits.close()
-        if tasks := list(self._tasks.values()):
-            for task in tasks:
-                task.cancel()
-            await asyncio.wait(tasks)
+        await self._tasks.aclose()
 
     def refresh(self, feed: Feed) -> None:
-        if reader := self._readers.get(feed):
-            if reader.admission is None:
+        if state := self._states.get(feed):
+            if state.admission is None:
                 self._stale[feed] = None
-                if "read" not in self._tasks:
-                    self._spawn("read", self._read_stale())
+                self._tasks.ensure("read", self._read_stale)
             else:
-                reader.missed = True
+                state.refresh_deferred = True
 
     def release(self, feed: Feed) -> None:
-        reader = self._remove(feed)
-        if reader.admission is None:
-            self._leave(feed.job_id, reader, finished=bool(feed.outcome))
+        state = self._remove(feed)
+        if state.admission is None:
+            self._leave(feed.job_id, state, finished=bool(feed.outcome))
             return
 
         def leave(admission: asyncio.Future[tuple[Admission, str]]) -> None:
             answered = not admission.cancelled() and not admission.exception()
             job = admission.result()[1] if answered else feed.job_id
-            self._leave(job, reader, finished=bool(feed.outcome))
+            self._leave(job, state, finished=bool(feed.outcome))
 
-        # A job must be there before it can be left, and stay until its submit can no longer be repeated.
-        reader.admission.add_done_callback(leave)
+        # Leaving waits for the submit's reply: until then the submit may be retried, and recreate the job.
+        state.admission.add_done_callback(leave)
 
-    def _add(self, feed: Feed, reader: _Reader) -> None:
-        self._readers[feed] = reader
+    def _add(self, feed: Feed, state: _FeedState) -> None:
+        self._states[feed] = state
         self._feeds.setdefault(feed.job_id, []).append(feed)
-        if "listen" not in self._tasks:
-            subscription = self._shard.subscribe(f"inbox:{self._id}", self._receive, self._refresh_all)
-            self._spawn("listen", subscription.run())
-        if "tick" not in self._tasks:
-            self._spawn("tick", self._tick())
+        self._tasks.ensure("listen", self._listen)
+        self._tasks.ensure("tick", self._tick)
 
-    def _remove(self, feed: Feed) -> _Reader:
+    def _remove(self, feed: Feed) -> _FeedState:
         self._stale.pop(feed, None)
         if others := [other for other in self._feeds.pop(feed.job_id) if other is not feed]:
             self._feeds[feed.job_id] = others
-        return self._readers.pop(feed)
+        return self._states.pop(feed)
 
-    def _spawn(self, role: object, work: Coroutine[Any, Any, None]) -> None:
-        async def run() -> None:
-            try:
-                await work
-            finally:
-                del self._tasks[role]
+    def _fail_all(self, crash: Exception) -> None:
+        """A background task has crashed, so its feeds could wait for ever. The next job restarts it."""
+        for feed in list(self._states):
+            feed.end(_internal_error(crash, feed))
 
-        self._tasks[role] = task = asyncio.create_task(run())
-        task.add_done_callback(lambda _: work.close())  # it may be cancelled before it begins
+    async def _listen(self) -> None:
+        await self._shard.subscribe(f"inbox:{self._id}", self._receive, self._refresh_all).run()
 
     def _receive(self, message: bytes) -> None:
         feeds = self._feeds
@@ -155,34 +150,34 @@ class Inbox:
                 feed.deliver(delivery)
 
     def _refresh_all(self) -> None:
-        for feed in self._readers:
+        for feed in self._states:
             feed.fall_behind()
 
     def _send(self, submission: Submission, replicas: int) -> asyncio.Future[tuple[Admission, str]]:
-        if replicas not in self._submits:  # a job that waits for replicas holds up only its like
-            self._submits[replicas] = Batcher(
-                lambda jobs: producer.submit(self._shard, self._id, jobs, replicas)
-            )
-        return self._submits[replicas].put(submission, len(submission.body))
+        size = len(submission.body)
+        kind = replicas, bisect.bisect(_SIZE_CLASSES, size)  # waiting for replicas is slow too
+        if kind not in self._submits:
+            self._submits[kind] = Batcher(lambda jobs: producer.submit(self._shard, self._id, jobs, replicas))
+        return self._submits[kind].put(submission, size)
 
-    async def _attach(self, feed: Feed, reader: _Reader, submission: Submission, replicas: int = 0) -> None:
-        reader.admission, reader.caller = self._send(submission, replicas), submission.job
-        word, job = await asyncio.shield(reader.admission)
-        reader.admission, self._answered = None, time.monotonic()
+    async def _attach(self, feed: Feed, state: _FeedState, submission: Submission, replicas: int = 0) -> None:
+        state.admission, state.caller = self._send(submission, replicas), submission.job
+        word, job = await asyncio.shield(state.admission)
+        state.admission = None
         _admitted(submission.spec, word, job)
         if job != feed.job_id and not feed.ended:
             self._remove(feed)
             feed.job_id = job
-            self._add(feed, reader)
-        if word == "joined" or reader.missed:
+            self._add(feed, state)
+        if word == "joined" or state.refresh_deferred:
             feed.fall_behind()
 
-    async def _submit_again(self, feed: Feed, reader: _Reader, submission: Submission) -> None:
+    async def _submit_again(self, feed: Feed, state: _FeedState, submission: Submission) -> None:
         feed.rewind()
-        left = max(1, round((reader.deadline - time.monotonic()) * 1000))
+        left = max(1, round((state.deadline - time.monotonic()) * 1000))
         spec = msgspec.structs.replace(submission.spec, timeout=left)
         try:
-            await self._attach(feed, reader, Submission(feed.job_id, spec, submission.body))
+            await self._attach(feed, state, Submission(feed.job_id, spec, submission.body))
         except FabricError as error:
             feed.end(error)
 
@@ -191,14 +186,24 @@ class Inbox:
             feeds = list(itertools.islice(self._stale, MAX_ITEMS))
             for feed in feeds:
                 del self._stale[feed]
-            positions = [feed.position() for feed in feeds]
-            try:
-                readings = await producer.read(self._shard, self._id, positions)
-            except FabricError:  # readers wait for Redis until their jobs' deadlines
-                await asyncio.sleep(_TICK / 2)
-                self._stale |= {feed: None for feed in feeds if not feed.ended}
-                continue
-            self._answered = time.monotonic()
+            await self._read(feeds)
+
+    async def _read(self, feeds: list[Feed]) -> None:
+        positions = [feed.position() for feed in feeds]
+        try:
+            readings = await producer.read(self._shard, self._id, positions)
+        except (BusUnavailable, QueueFull) as error:
+            self._log.info("%s Readers wait for it until their jobs' deadlines.", error)
+            await asyncio.sleep(_TICK / 2)
+            self._stale |= {feed: None for feed in feeds if not feed.ended}
+        except (FabricError, msgspec.DecodeError) as error:  # a damaged record must fail only its own readers
+            if len(feeds) > 1:
+                for feed in feeds:
+                    await self._read([feed])
+            else:
+                self._log.error("Job %s cannot be read: %s", feeds[0].job_id, error)
+                feeds[0].end(error if isinstance(error, FabricError) else _internal_error(error, feeds[0]))
+        else:
             for feed, position, reading in zip(feeds, positions, readings, strict=True):
                 if feed.ended:
                     continue
@@ -208,63 +213,75 @@ class Inbox:
                     feed.catch_up(position, reading)
 
     def _lost(self, feed: Feed) -> None:
-        reader = self._readers[feed]
-        if not reader.caller:
+        state = self._states[feed]
+        if not state.caller:
             feed.end(not_found(feed.job_id))
-        elif feed.begun or not reader.submission:
+        elif feed.begun or not state.submission:
             message = "Redis lost this job in the middle of its answer. Send the request again."
             feed.end(StreamInterrupted(message, job_id=feed.job_id))
-        elif feed not in self._tasks:
-            self._spawn(feed, self._submit_again(feed, reader, reader.submission))
+        else:
+            self._tasks.ensure(feed, self._submit_again, feed, state, state.submission)
 
-    def _leave(self, job: str, reader: _Reader, *, finished: bool) -> None:
-        """Nobody waits for a finished job's deletion, so many go in one call, at the next tick."""
-        self._leaves.append((job, reader.caller, finished and reader.passing))
+    def _leave(self, job: str, state: _FeedState, *, finished: bool) -> None:
+        """Tells Redis that a feed is gone: at once if that cancels its job, else batched at the next tick."""
+        self._leaves.append((job, state.caller, finished and state.ephemeral))
         if not (finished and len(self._leaves) < MAX_ITEMS and "tick" in self._tasks):
             self._send_leaves()
 
     def _send_leaves(self) -> None:
-        if self._leaves and "leave" not in self._tasks:
-            self._spawn("leave", self._tell_leaves())
+        if self._leaves:
+            self._tasks.ensure("leave", self._flush_leaves)
 
-    async def _tell_leaves(self) -> None:
+    async def _flush_leaves(self) -> None:
         while self._leaves:
             leaves, self._leaves = self._leaves[:MAX_ITEMS], self._leaves[MAX_ITEMS:]
-            with contextlib.suppress(FabricError):  # then Redis finds out from our silence
-                told = [(job, caller, job not in self._feeds, spent) for job, caller, spent in leaves]
-                await producer.leave(self._shard, self._id, told)
+            batch = [(job, caller, job not in self._feeds, delete) for job, caller, delete in leaves]
+            try:
+                await producer.leave(self._shard, self._id, batch)
+            except FabricError as error:
+                self._log.info("%s Jobs that were closed meanwhile end after `caller_grace`.", error)
 
     async def _tick(self) -> None:
-        """Reads each job now and then, which repairs a lost delivery and shows that we are here.
+        """Polls each job, which repairs a lost delivery and tells Redis that its reader is alive.
 
-        It sweeps too, so that jobs end on time with no worker to see to it; and it keeps their
-        deadlines itself while Redis is silent.
+        It also runs the shard's sweep, so that jobs time out even with no worker. While that sweep does
+        not get through, it enforces the deadlines itself.
         """
-        while self._readers or self._leaves:
+        while self._states or self._leaves:
             await asyncio.sleep(_TICK)
             self._send_leaves()
             now = time.monotonic()
-            silent = now - self._answered > 3 * _TICK
-            for feed, reader in list(self._readers.items()):
-                if silent and now > reader.deadline and "sweep" in self._tasks:
+            sweep_stuck = self._sweep_sent is not None and now - self._sweep_sent > 2 * _TICK
+            for feed, state in list(self._states.items()):
+                if sweep_stuck and now > state.deadline:
                     message = "Timed out waiting for Redis, which has stopped answering."
                     feed.end(JobTimeout(message, job_id=feed.job_id))
-                elif now - reader.polled >= READER_POLL - _TICK:
-                    reader.polled = now
-                    reader.submission = None if feed.begun else reader.submission
+                elif now - state.polled >= READER_POLL - _TICK:
+                    state.polled = now
+                    state.submission = None if feed.begun else state.submission
                     self.refresh(feed)
-            if self._readers and "sweep" not in self._tasks:
-                self._spawn("sweep", self._sweep())
+            if self._states:
+                self._tasks.ensure("sweep", self._sweep)
 
     async def _sweep(self) -> None:
-        """Ends only once Redis has answered, or nobody is waiting."""
-        more = True
-        while more and self._readers:
-            try:
-                more = await producer.sweep(self._shard)
-                self._answered = time.monotonic()
-            except FabricError:
-                await asyncio.sleep(_TICK)
+        """Ends only once Redis has nothing left to sweep, or no feed is open."""
+        self._sweep_sent = time.monotonic()
+        try:
+            while self._states:
+                try:
+                    if not await producer.sweep(self._shard):
+                        return
+                    self._sweep_sent = time.monotonic()
+                except FabricError as error:
+                    self._log.info("%s The sweep for overdue jobs is tried again.", error)
+                    await asyncio.sleep(_TICK)
+        finally:
+            self._sweep_sent = None
+
+
+def _internal_error(cause: Exception, feed: Feed) -> FabricError:
+    message = f"The job could not be read ({type(cause).__name__}). This process's log has the details."
+    return FabricError(message, job_id=feed.job_id)
 
 
 def not_found(job: str) -> JobNotFound:

@@ -1,8 +1,8 @@
-"""Puts the shards' own accounts together into one picture of the fleet."""
+"""Merges the shards' statuses into one snapshot of the fleet, with warnings."""
 
 import asyncio
 import collections
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 
 from fabric.bus import Bus, admin
 from fabric.errors import BusUnavailable
@@ -11,7 +11,7 @@ from fabric.fleet import Fleet, ModelStatus, ShardStatus, WorkerStatus, find_mod
 _NEARLY_FULL = 0.8
 
 
-async def survey(bus: Bus, numbers: Sequence[int], known: Iterable[str]) -> Fleet:
+async def take_snapshot(bus: Bus, numbers: Sequence[int], known: Iterable[str]) -> Fleet:
     """Raises only if no shard answers."""
     replies = await asyncio.gather(*(admin.survey(bus.shard(n)) for n in numbers), return_exceptions=True)
     shards: list[ShardStatus] = []
@@ -25,7 +25,10 @@ async def survey(bus: Bus, numbers: Sequence[int], known: Iterable[str]) -> Flee
             warnings.append(f"Shard {number} does not answer. {reply}")
         else:
             raise reply
-    warnings += [warning for shard in shards for warning in server_warnings(shard)]
+    warnings += [
+        warning for shard in shards for warning in server_warnings(shard, bus.address.accepted_risks)
+    ]
+    warnings += _mixed_weights(workers)
     warnings += _stranded(shards, workers)
     return Fleet(
         workers=tuple(sorted(workers, key=lambda worker: (worker.name, worker.id))),
@@ -53,19 +56,43 @@ def _models(
     )
 
 
-def server_warnings(shard: ShardStatus) -> Iterator[str]:
+def server_warnings(shard: ShardStatus, accepted: Container[str] = ()) -> Iterator[str]:
+    """What is risky about the Redis that holds a shard, less the risks that its URL accepts."""
+    if shard.used_memory is None and "no-info" not in accepted:
+        yield (
+            "Redis does not allow INFO, so its eviction policy, persistence and memory cannot be checked."
+            " Allow +info, or add accept=no-info to the URL's options."
+        )
     if shard.eviction_policy not in (None, "noeviction"):
         yield (
             f"Redis's eviction policy is {shard.eviction_policy}, which loses jobs when memory runs short."
             " Set maxmemory-policy to noeviction."
         )
-    if shard.append_only is False:
-        yield "Redis has no AOF persistence, so a restart loses unfinished jobs. Set appendonly to yes."
+    if shard.append_only is False and "no-aof" not in accepted:
+        yield (
+            "Redis has no AOF persistence, so a restart loses unfinished jobs."
+            " Set appendonly to yes, or add accept=no-aof to the URL's options."
+        )
     if shard.used_memory and shard.max_memory and shard.used_memory >= _NEARLY_FULL * shard.max_memory:
         yield (
             f"Redis's memory is nearly full ({shard.used_memory / shard.max_memory:.0%} of maxmemory)."
             " At the limit, new jobs are refused."
         )
+
+
+def _mixed_weights(workers: list[WorkerStatus]) -> Iterator[str]:
+    by_model = collections.defaultdict[str, dict[str, str]](dict)  # one worker's name for each set of weights
+    for worker in sorted(workers, key=lambda worker: worker.name):
+        for model, weights in worker.weights.items():
+            if weights and worker.serves(model):
+                by_model[model].setdefault(weights, worker.name)
+    for model, variants in sorted(by_model.items()):
+        if len(variants) > 1:
+            examples = ", ".join(f"{weights} on {name}" for weights, name in variants.items())
+            yield (
+                f"Workers serve {model} with different weights ({examples}), so an answer cannot fail over"
+                " between them. If they are the same, say so with `fabric worker --weights`."
+            )
 
 
 def _stranded(shards: list[ShardStatus], workers: list[WorkerStatus]) -> Iterator[str]:

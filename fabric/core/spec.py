@@ -44,7 +44,7 @@ def specify(
         hold=options.hold is True,
         streams_calls=options.hold is False,
         preemptible=options.preemptible,
-        marks=affinity.marks(request, model, options),
+        marks=affinity.prefix_hashes(request, model, options),
         session=options.session is not None,
         once=_hash([options.tenant, key]) if key else None,
         digest=_hash([model.removesuffix(":latest"), request.route], request.body) if key else None,

@@ -1,0 +1,126 @@
+"""Looks at jobs and at the fleet, and administers them: all that a client does but submit and read."""
+
+import functools
+from typing import Literal, Self
+
+import msgspec
+
+from fabric.bus import Bus, admin, producer
+from fabric.bus.batcher import Batcher
+from fabric.bus.keys import shard_of
+from fabric.core.inbox import not_found
+from fabric.core.routing import RoutingTable
+from fabric.errors import InvalidRequest
+from fabric.fleet import Fleet, ShardSettings
+from fabric.jobs import JobStatus, State
+
+
+class Inspector:
+    def __init__(self, bus: Bus) -> None:
+        self.bus = bus
+        self._routing = RoutingTable(bus)
+        self._deletions: dict[int, Batcher[str, None]] = {}
+
+    async def resolve(self, model: str | None, route: str) -> str:
+        """The full name of a model, or of the only one."""
+        return await self._routing.resolve(model, route)
+
+    async def status(self, job_id: str) -> JobStatus:
+        return _status(await self._record(job_id))
+
+    async def cancel(self, job_id: str, reason: str = "") -> JobStatus:
+        """Has no effect on a job that has ended."""
+        reason = reason[:1000].encode(errors="backslashreplace").decode() or "The job was cancelled."
+        await producer.cancel(self.bus.shard(shard_of(job_id)), job_id, reason)
+        return await self.status(job_id)
+
+    async def forget(self, job_id: str) -> None:
+        """Deletes a job now, if it has ended."""
+        if (shard := shard_of(job_id)) not in self._deletions:
+            self._deletions[shard] = Batcher(functools.partial(producer.forget, self.bus.shard(shard)))
+        await self._deletions[shard].put(job_id)
+
+    async def jobs(self, *, state: State | None = None, limit: int = 100) -> list[JobStatus]:
+        """Up to `limit` unfinished or kept jobs, the latest first."""
+        await self._routing.refresh()
+        indexes: list[Literal["due", "kept"]] = ["due"] if state in ("queued", "running") else ["kept"]
+        found: list[JobStatus] = []
+        for shard in self._routing.shards:
+            for index in indexes if state else ["due", *indexes]:
+                records = await producer.search(self.bus.shard(shard), index, state, limit)
+                found += map(_status, records)
+        return sorted({job.id: job for job in found}.values(), key=lambda job: -job.submitted)[:limit]
+
+    async def models(self) -> list[str]:
+        """The models that a worker has served in the last day."""
+        await self._routing.refresh()
+        return sorted(self._routing.routes)
+
+    async def shards(self) -> list[int]:
+        await self._routing.refresh()
+        return list(self._routing.shards)
+
+    async def fleet(self) -> Fleet:
+        return await self._routing.fleet()
+
+    async def drain(self, worker: str, *, undo: bool = False) -> int:
+        """Drains the live workers with this name or id, and returns how many there are."""
+        await self._routing.refresh()
+        return sum([await admin.drain(self.bus.shard(n), worker, not undo) for n in self._routing.shards])
+
+    async def configure(self, shard: int = 0, **changes: object) -> ShardSettings:
+        try:
+            msgspec.convert(changes, ShardSettings)
+        except msgspec.ValidationError as error:
+            raise InvalidRequest(f"Bad setting: {str(error).replace('`$.', '`')}") from None
+        return await admin.configure(self.bus.shard(shard), changes)
+
+    async def ping(self) -> None:
+        """Raises unless Redis takes writes. PING would not do, since a replica answers it too.
+
+        The script changes nothing, but it declares that it may write, and Redis checks that first.
+        """
+        await admin.configure(self.bus.shard(0), {})
+
+    async def aclose(self) -> None:
+        for batcher in self._deletions.values():
+            batcher.close()
+        await self._routing.aclose()
+        await self.bus.aclose()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.aclose()
+
+    async def _record(self, job_id: str) -> producer.Record:
+        if record := await producer.inspect(self.bus.shard(shard_of(job_id)), job_id):
+            return record
+        raise not_found(job_id)
+
+
+def _status(record: producer.Record) -> JobStatus:
+    job, spec, progress, waiting_for = record
+    return JobStatus(
+        id=job,
+        state=progress.phase,
+        model=spec.model,
+        route=spec.route,
+        tenant=spec.tenant,
+        priority=spec.priority,
+        requires=spec.requires,
+        detached=spec.detached,
+        streamed=spec.streamed,
+        submitted=progress.submitted / 1000,
+        started=progress.started and progress.started / 1000,
+        began=progress.began and progress.began / 1000,
+        ended=progress.ended and progress.ended / 1000,
+        attempts=progress.attempts,
+        worker=progress.worker_name,
+        waiting_for=waiting_for,
+        code=progress.code,
+        reason=progress.reason,
+        setbacks=progress.setbacks,
+        label=spec.label,
+    )

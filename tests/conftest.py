@@ -39,8 +39,19 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.skip("needs a single server"))
 
 
-def pytest_collection_finish():
-    gc.freeze()  # or every full collection would walk the test modules and the large clients that they import
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Hides what the test modules import from the garbage collector.
+
+    The official clients are so large that one pass over them can stall a runner on a busy machine for
+    a second, which to a client in that runner looks like a server that does not answer.
+    """
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 @pytest.hookimpl(optionalhook=True)
@@ -49,7 +60,7 @@ def pytest_xdist_auto_num_workers():
     if "PYTEST_XDIST_AUTO_NUM_WORKERS" in os.environ:
         return None
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return min(2 * cores, 12)
+    return min(3 * cores, 12)
 
 
 def _may_skip(report):

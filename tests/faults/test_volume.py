@@ -18,6 +18,10 @@ STEPS = 200
 DONE = encode(FlushMetadata(kind="done"))
 
 
+def sizes(quick, long):
+    return pytest.mark.parametrize("count", [quick, pytest.param(long, marks=pytest.mark.slow)])
+
+
 @pytest.fixture
 async def stage(rig):
     async with Stage(rig.url) as stage:
@@ -41,8 +45,9 @@ async def sweep_in_steps(stage, left):
     return most
 
 
-async def test_20_000_jobs_time_out_in_bounded_steps(rig, stage):
-    await submit_many(stage, 20_000, timeout=3600, keep=0)
+@sizes(1_000, 20_000)
+async def test_many_jobs_time_out_in_bounded_steps(rig, stage, count):
+    await submit_many(stage, count, timeout=3600, keep=0)
     redis, prefix = rig.redis.client, stage.shard.prefix
     # The hour passes.
     age = """for _, id in ipairs(redis.call('ZRANGE', KEYS[1] .. 'due', 0, -1)) do
@@ -56,20 +61,22 @@ async def test_20_000_jobs_time_out_in_bounded_steps(rig, stage):
     assert not redis.keys(f"{prefix}job:*")
 
 
-async def test_20_000_orphans_go_back_in_bounded_steps(rig, stage):
-    worker = await stage.worker(capacity=20_000)
-    await submit_many(stage, 20_000, keep=0)
+@sizes(1_000, 20_000)
+async def test_many_orphans_go_back_in_bounded_steps(rig, stage, count):
+    worker = await stage.worker(capacity=count)
+    await submit_many(stage, count, keep=0)
     redis, prefix = rig.redis.client, stage.shard.prefix
-    assert redis.hlen(f"{prefix}running:{worker.id}") == 20_000
+    assert redis.hlen(f"{prefix}running:{worker.id}") == count
     redis.delete(f"{prefix}alive:{worker.id}")
     redis.hdel(f"{prefix}shard", "grace", "beaten")
     assert await sweep_in_steps(stage, lambda: redis.hlen(f"{prefix}running:{worker.id}")) == STEPS
     [model] = (await stage.caller.fleet()).models
-    assert (model.queued, model.running) == (20_000, 0)
+    assert (model.queued, model.running) == (count, 0)
     redis.flushall()  # quicker than the rig's cancelling them
 
 
-async def test_100_000_jobs_and_1_000_restarts_leave_nothing_behind(rig, stage):
+@sizes(20, 1_000)
+async def test_many_restarts_with_100_jobs_each_leave_nothing_behind(rig, stage, count):
     redis, prefix = rig.redis.client, stage.shard.prefix
 
     async def one_life(number):
@@ -94,7 +101,7 @@ async def test_100_000_jobs_and_1_000_restarts_leave_nothing_behind(rig, stage):
 
     await one_life(0)
     before = await at_rest()
-    for number in range(1, 1001):
+    for number in range(1, count + 1):
         await one_life(number)
     after = await at_rest()
     assert after.keys() == before.keys()

@@ -4,6 +4,7 @@ import base64
 import json
 import struct
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import pytest
 import redis.asyncio
@@ -39,6 +40,20 @@ def test_job_options_stay_out_of_the_body_and_all_else_goes_in(client, engine):
     client.generate(history, model="m", system="Be brief", priority=1, tenant="t", top_k=3, extra_body=extra)
     messages = [{"role": "system", "content": "Be brief"}, *history]
     assert engine.requests()[0].json == {"model": "m", "messages": messages, "top_k": 3, **extra}
+
+
+@pytest.mark.parametrize(
+    ("default", "given", "sent"),
+    [(None, None, None), (None, False, False), (True, False, False), (False, None, False)],
+)
+def test_hold_false_is_a_choice_and_none_is_not(pool, engine, monkeypatch, default, given, sent):
+    call = mock.create_autospec(Session.call, side_effect=Session.call)
+    monkeypatch.setattr(Session, "call", call)
+    with fabric.Client(pool.url, hold=default) as client:
+        client.generate("hi", model="m", hold=given)
+    _, _, options = call.call_args.args
+    assert options.hold is sent
+    assert "hold" not in engine.requests()[0].json
 
 
 def test_json_is_short_for_a_response_format(client, engine):

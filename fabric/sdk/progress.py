@@ -27,6 +27,3 @@ class ProgressBar:
 
     def close(self) -> None:
         self._bar.close()
-
-
-Progress = ProgressBar  # the name that fabric.batch imports

@@ -129,6 +129,3 @@ def _vector(embedding: Any) -> list[float]:
     if isinstance(embedding, str):
         return [number for (number,) in struct.iter_unpack("<f", base64.b64decode(embedding))]
     return list(embedding)
-
-
-Reply = BaseResult  # the name that fabric.batch imports

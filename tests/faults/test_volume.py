@@ -82,7 +82,9 @@ async def test_many_restarts_with_100_jobs_each_leave_nothing_behind(rig, stage,
     async def one_life(number):
         worker = await stage.worker(capacity=100)
         await submit_many(stage, 100, keep=0, tenant=f"tenant-{number}" if number % 2 else "default")
-        ends = [(job, attempt, 0, b"text", DONE, b"", b"") for job, attempt in (await worker.jobs()).items()]
+        ends = [
+            (job, attempt, 0, b"text", b"", DONE, b"", b"") for job, attempt in (await worker.jobs()).items()
+        ]
         assert len(ends) == 100
         assert not await consumer.flush(stage.shard, worker.id, ends)
         if number % 3:
@@ -94,7 +96,7 @@ async def test_many_restarts_with_100_jobs_each_leave_nothing_behind(rig, stage,
         async def swept():
             redis.hdel(f"{prefix}shard", "grace", "beaten")
             await producer.sweep(stage.shard)
-            return not redis.exists(f"{prefix}workers", f"{prefix}pools")
+            return not redis.exists(f"{prefix}workers", f"{prefix}pools", f"{prefix}turns")
 
         await eventually(swept)
         return {key: redis.memory_usage(key, samples=0) for key in redis.keys("*")}

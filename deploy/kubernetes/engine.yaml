@@ -33,10 +33,13 @@ spec:
             exec: {command: [curl, --fail, --silent, "http://127.0.0.1:8000/health"]}
             timeoutSeconds: 5
             failureThreshold: 180  # half an hour to fetch and load the model
+            terminationGracePeriodSeconds: 5  # as below
           livenessProbe:
             exec: {command: [curl, --fail, --silent, "http://127.0.0.1:8000/health"]}
             timeoutSeconds: 10
             failureThreshold: 6
+            # A failed probe runs the stop hook too, but the worker stays, so the hook would wait out all 90 s.
+            terminationGracePeriodSeconds: 5
           lifecycle:
             # Both containers are told to stop at once. The engine waits until the worker has drained and gone.
             preStop:

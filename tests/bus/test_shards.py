@@ -8,6 +8,7 @@ import redis.asyncio
 import fabric
 from fabric.bus.keys import shard_of, shard_tag, slot_of
 from tests.support import until
+from tests.support.servers import AOF
 from tests.support.topologies import Cluster
 
 
@@ -71,3 +72,27 @@ async def test_a_cluster_client_is_borrowed_and_a_plain_url_is_put_right(rig):
     async with fabric.AsyncClient(f"redis://127.0.0.1:{other}") as client:
         with pytest.raises(fabric.BusUnavailable, match=r"redis\+cluster://"):
             await client.workers()
+
+
+def test_an_idempotency_key_is_not_guessed_at_while_a_shard_is_down(rig):
+    cluster, engine = rig.use(Cluster, *AOF, replicas=False), rig.engine()
+    rig.worker(engine, "--shard", 1)
+    with fabric.Client(f"{rig.url}?patience=0.2") as client:
+        until(client.workers)
+        first = client.submit("hi", idempotency_key="in shard 1")
+        first.result()
+        rig.worker(engine)
+        keys = (f"key {number}" for number in range(100))
+        until(lambda: len(client.workers()) == 2)
+        reachable = next(key for key in keys if shard_of(client.submit("hi", idempotency_key=key).id) == 0)
+
+        (down := cluster.primary(shard_tag(1))).kill()
+        until(lambda: len(client.workers()) == 1)
+        with pytest.raises(fabric.BusUnavailable):
+            client.submit("hi", idempotency_key="in shard 1")
+        assert shard_of(client.submit("hi", idempotency_key=reachable).id) == 0
+        assert shards_used(client, 3) == {0}
+
+        down.start()
+        cluster.settle()
+        assert client.submit("hi", idempotency_key="in shard 1").id == first.id

@@ -139,6 +139,8 @@ def _preload():
             path = importlib.import_module(f"fabric.{package}").__path__
             for module in pkgutil.walk_packages(path, f"fabric.{package}."):
                 importlib.import_module(module.name)
+    with contextlib.suppress(Exception):  # Typer imports its validators when it first parses arguments
+        importlib.import_module("fabric.cli").program().make_context("fabric", ["--redis", "x", "status"])
     importlib.import_module("uvloop")
     gc.freeze()  # or each child's collector would touch, and so copy, every page
 

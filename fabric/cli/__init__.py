@@ -23,7 +23,7 @@ from fabric.text import printable
 
 
 def build(arguments: Sequence[str] = ()) -> typer.Typer:
-    """The command that the arguments name, or else all of them."""
+    """An app with only the command that the arguments name, or with all commands if they name none."""
     app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
     app.callback(invoke_without_command=True)(_root)
     names = [module.name for module in pkgutil.iter_modules(__path__) if not module.name.startswith("_")]
@@ -39,20 +39,20 @@ def build(arguments: Sequence[str] = ()) -> typer.Typer:
 
 
 def program(arguments: Sequence[str] = ()) -> TyperGroup:
-    """The same, ready to run, and with a variable for every flag."""
+    """The app as a command that is ready to run, with an environment variable for every flag."""
     root = typer.main.get_group(build(arguments))
-    _name_variables(root, "FABRIC")
+    _add_envvars(root, "FABRIC")
     return root
 
 
-def _name_variables(group: TyperGroup, prefix: str) -> None:
-    """A flag that names no variable gets one that only its own command reads, as FABRIC_DRAIN_WAIT."""
+def _add_envvars(group: TyperGroup, prefix: str) -> None:
+    """Gives each flag that has no environment variable one of its own, such as FABRIC_DRAIN_WAIT."""
     for name, command in group.commands.items():
         for flag in command.params:
             if isinstance(flag, TyperOption) and not flag.envvar:
                 flag.envvar = f"{prefix}_{name}_{flag.opts[0].removeprefix('--')}".replace("-", "_").upper()
         if isinstance(command, TyperGroup):
-            _name_variables(command, f"{prefix}_{name}")
+            _add_envvars(command, f"{prefix}_{name}")
 
 
 def main() -> None:
@@ -95,7 +95,7 @@ def _group(context: typer.Context, redis: RedisUrl = None) -> None:
 
 
 def _without_secrets(message: str) -> str:
-    """Errors quote arguments, and a misplaced one may be a URL with a password, or half of a header."""
+    """Masks passwords and bearer tokens, since a usage error quotes the argument that was misplaced."""
     return re.sub(r"(?<=://)\S*(?=@)|(?<=password=)[^\s&]+|(?<=Bearer )(?!KEY\b)\S+", "***", message)
 
 

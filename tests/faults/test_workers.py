@@ -29,7 +29,7 @@ async def states(client):
 async def held_tool_call(client, engine):
     """A job that no other worker could go on with."""
     engine.inject("hold", after=3, when="note")
-    job = await client.submit("call it", model="m", tools=TOOLS, temperature=1, max_tokens=9)
+    job = await client.submit("call it", model="m", tools=TOOLS, temperature=1, max_tokens=9, hold=False)
     async with job.stream() as chunks:
         while not (await anext(chunks)).tool_calls:
             pass

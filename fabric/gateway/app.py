@@ -55,9 +55,7 @@ def create_app(
     if tracer := tracing.tracer():
         app.middlewares.append(middleware.tracing(tracer))
     if settings.cors_origins:
-        cors = middleware.Cors(settings.cors_origins)
-        app.middlewares.append(cors.preflight)
-        app.on_response_prepare.append(cors.add_headers)
+        app.middlewares.append(middleware.cors(settings.cors_origins))
     app.middlewares.extend(
         [
             middleware.errors(monitor),

@@ -1,12 +1,7 @@
 """Keeps proxies from closing silent SSE streams. All streams share two timers, so a token costs none."""
 
 import asyncio
-import contextlib
-import time
-from collections.abc import Callable
 from typing import NoReturn
-
-from aiohttp import web
 
 from fabric.core.feed import Feed
 from fabric.core.session import Session
@@ -20,53 +15,52 @@ _RESUME_DELAY = 1.0  # seconds in which a resumed stream can still get a 204 or 
 
 class KeepAlive:
     def __init__(self, settings: GatewaySettings, session: Session) -> None:
+        self.relays: set[Relay] = set()
+        """The open streams. Each adds and removes itself."""
         self._settings = settings
         self._session = session
-        self._tick = min(settings.keep_alive / 2, 0.5)
-        self._streams: dict[Relay, float] = {}  # with the time at which each began
-        self._next_poll: dict[Relay, float] = {}
 
-    async def watch(
-        self, relay: Relay, on_first_output: Callable[[], None] = lambda: None
-    ) -> web.StreamResponse:
-        """Runs the relay, with keep-alives if it is a stream."""
-        if relay.source.streamed:
-            self._streams[relay] = time.monotonic()
-        try:
-            return await relay.run(on_first_output)
-        finally:
-            self._streams.pop(relay, None)
-            self._next_poll.pop(relay, None)
-
-    async def send_comments(self) -> NoReturn:
-        """Fills silences in the streams that have begun."""
+    async def fill_silences(self) -> NoReturn:
+        """Sends comments, and those early status lines that need no word from Redis."""
+        settings, tick = self._settings, min(self._settings.keep_alive / 2, 0.5)
         while True:
-            await asyncio.sleep(self._tick)
-            for relay in self._streams:
-                relay.silence += self._tick
-                if relay.silence >= self._settings.keep_alive:
+            await asyncio.sleep(tick)
+            for relay in self.relays:
+                if relay.stream is None and self._may_start(relay):
+                    relay.start_early()
+                relay.silence += tick
+                if relay.silence >= settings.keep_alive:
                     relay.send_keep_alive()
 
-    async def send_status_lines(self) -> NoReturn:
-        """Begins the streams that have waited too long for their first output. It may wait for Redis."""
-        while True:
-            await asyncio.sleep(self._tick)
-            for relay, began in [item for item in self._streams.items() if item[0].response is None]:
-                with contextlib.suppress(FabricError, ConnectionError):  # its own handler hears of these
-                    if relay in self._streams and await self._is_due(relay, began) and relay in self._streams:
-                        await relay.start_early()
+    async def start_running_jobs(self) -> NoReturn:
+        """Sends the status line of each overdue stream whose job has left the queue.
 
-    async def _is_due(self, relay: Relay, began: float) -> bool:
-        source, now = relay.source, time.monotonic()
-        if source.head:  # a resumed stream, whose job had output before
-            return sse.is_stream(source.head.content_type) and now - began >= _RESUME_DELAY
-        # Speech may be binary, and only the engine knows its content type.
-        if source.route == routes.SPEECH or now - began < self._settings.keep_alive_after:
+        A feed is not told when its job starts, so this asks Redis, for one job at a time.
+        """
+        while True:
+            await asyncio.sleep(self._settings.keep_alive / 2)
+            for relay in list(filter(self._is_overdue, self.relays)):
+                # The check is repeated, because output may come during any wait for Redis.
+                if self._is_overdue(relay) and await self._is_running(relay) and self._is_overdue(relay):
+                    relay.start_early()
+
+    def _may_start(self, relay: Relay) -> bool:
+        if head := relay.source.head:  # a resumed stream, whose job has had output
+            return sse.is_stream(head.content_type) and relay.silence >= _RESUME_DELAY
+        never_queued = not isinstance(relay.source, Feed)  # a pipeline
+        return (never_queued or self._settings.keep_alive_queued) and self._is_overdue(relay)
+
+    def _is_overdue(self, relay: Relay) -> bool:
+        """Whether it has waited too long for a first output that will be SSE. Speech may be binary."""
+        waiting = relay.stream is None and relay.source.head is None and relay in self.relays
+        return (
+            waiting
+            and relay.silence >= self._settings.keep_alive_after
+            and relay.source.route != routes.SPEECH
+        )
+
+    async def _is_running(self, relay: Relay) -> bool:
+        try:
+            return (await self._session.status(relay.source.job_id)).state == "running"
+        except FabricError:  # the feed deals with a lost job or an outage
             return False
-        if self._settings.keep_alive_queued or not isinstance(source, Feed):  # a pipeline is never queued
-            return True
-        if now < self._next_poll.get(relay, 0):
-            return False
-        self._next_poll[relay] = now + self._settings.keep_alive / 2
-        status = await self._session.status(source.job_id)
-        return status.state == "running" and not source.ended and source.head is None

@@ -14,11 +14,13 @@ from fabric.gateway.connections import ConnectionManager
 from fabric.gateway.errors import InternalError, ShuttingDown, error_response, routing_error
 from fabric.gateway.monitor import Monitor
 from fabric.gateway.relay import FAILED_RELAY
+from fabric.gateway.responses import CORS_HEADERS
 from fabric.protocol import routes
 
 if TYPE_CHECKING:
     from fabric.tracing.spans import Tracer
 
+_EXPOSED_HEADERS = "X-Fabric-Job-Id, X-Request-Id, X-Should-Retry, Retry-After, Location"
 _CLIENT_CLOSED_REQUEST = 499  # nginx's status for it; no client is there to see it
 
 log = logging.getLogger("fabric.gateway")
@@ -35,8 +37,8 @@ def tracing(tracer: "Tracer") -> Middleware:
             try:
                 response = await handler(request)
             except asyncio.CancelledError:  # the client hung up, perhaps after the status line
-                if (relay := request.get(FAILED_RELAY)) and relay.response is not None:
-                    set_status(relay.response.status)
+                if (relay := request.get(FAILED_RELAY)) and relay.stream is not None:
+                    set_status(relay.stream.status)
                 raise
             set_status(response.status)
             return response
@@ -44,35 +46,33 @@ def tracing(tracer: "Tracer") -> Middleware:
     return trace
 
 
-class Cors:
-    """Lets pages from chosen origins call the gateway."""
-
-    def __init__(self, origins: Iterable[str]) -> None:
-        self._origins = frozenset(origin.lower().rstrip("/") for origin in origins)
+def cors(allowed: Iterable[str]) -> Middleware:
+    """Lets pages from these origins call the gateway."""
+    origins = frozenset(origin.lower().rstrip("/") for origin in allowed)
 
     @web.middleware
-    async def preflight(self, request: web.Request, handler: Handler) -> web.StreamResponse:
-        if request.method != "OPTIONS" or not self._allowed_origin(request):
-            return await handler(request)
-        headers = {"Access-Control-Allow-Methods": "GET, POST, DELETE", "Access-Control-Max-Age": "600"}
-        # A wildcard would not cover Authorization, and client libraries add headers of their own.
-        wanted = request.headers.get("Access-Control-Request-Headers", "")
-        if wanted and wanted.isprintable():
-            headers["Access-Control-Allow-Headers"] = wanted
-        return web.Response(status=204, headers=headers)
+    async def allow(request: web.Request, handler: Handler) -> web.StreamResponse:
+        headers = request[CORS_HEADERS] = {"Vary": "Origin"}
+        origin = "*" if "*" in origins else request.headers.get("Origin", "")
+        if origin in origins:
+            headers["Access-Control-Allow-Origin"] = origin
+            if request.method == "OPTIONS":
+                return web.Response(status=204, headers=headers | _preflight_headers(request))
+            headers["Access-Control-Expose-Headers"] = _EXPOSED_HEADERS
+        response = await handler(request)
+        response.headers.update(headers)
+        return response
 
-    async def add_headers(self, request: web.Request, response: web.StreamResponse) -> None:
-        """An `on_response_prepare` hook, since a stream has sent its headers before middleware sees it."""
-        response.headers["Vary"] = "Origin"
-        if origin := self._allowed_origin(request):
-            response.headers["Access-Control-Allow-Origin"] = origin
-            response.headers["Access-Control-Expose-Headers"] = (
-                "X-Fabric-Job-Id, X-Request-Id, X-Should-Retry, Retry-After, Location"
-            )
+    return allow
 
-    def _allowed_origin(self, request: web.Request) -> str | None:
-        origin = "*" if "*" in self._origins else request.headers.get("Origin")
-        return origin if origin in self._origins else None
+
+def _preflight_headers(request: web.Request) -> dict[str, str]:
+    headers = {"Access-Control-Allow-Methods": "GET, POST, DELETE", "Access-Control-Max-Age": "600"}
+    # A wildcard would not cover Authorization, and client libraries add headers of their own.
+    wanted = request.headers.get("Access-Control-Request-Headers", "")
+    if wanted and wanted.isprintable():
+        headers["Access-Control-Allow-Headers"] = wanted
+    return headers
 
 
 def errors(monitor: Monitor) -> Middleware:

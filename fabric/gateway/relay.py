@@ -1,16 +1,19 @@
 """Passes a job's output to one client. This is the only code that writes to a socket itself.
 
-aiohttp sends the status line, the first piece and the end of a stream. Its writer must be awaited, which
-would cost a task switch for each token, so the pieces between go from the inbox straight to the transport.
+aiohttp's writer must be awaited, which would cost a task switch for every token. So a stream is a
+`DirectResponse`, which the inbox writes to synchronously. Unary replies and errors are plain responses.
 """
 
 import asyncio
 import contextlib
+import email.utils
+import functools
+import http.client
 import socket
 import struct
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import cast
 
 from aiohttp import HttpVersion11, web
@@ -18,7 +21,7 @@ from aiohttp import HttpVersion11, web
 from fabric.core.feed import Piece
 from fabric.errors import EngineError, FabricError
 from fabric.gateway.errors import error_event, error_response
-from fabric.gateway.responses import bytes_response, content_type_header, job_headers
+from fabric.gateway.responses import CORS_HEADERS, bytes_response, content_type_header, job_headers
 from fabric.gateway.source import Source
 from fabric.jobs import Head
 from fabric.protocol import sse
@@ -26,147 +29,207 @@ from fabric.protocol import sse
 END = "end"
 """The id of an event after which a job has no more to say."""
 
-_HIGH_WATER = 2**16  # the transport's own limit, above which aiohttp's writer waits
+_HIGH_WATER = 2**16  # the transport's own limit, above which `drain` waits
 _NO_HEAD = Head(200, "")
 _EVENT_STREAM = Head(200, sse.CONTENT_TYPE)
 _LINGER = struct.Struct("HH" if sys.platform == "win32" else "ii")
 
 
-class Relay:
-    """The status line waits for the first output, so that an error before it gets a true status.
+class DirectResponse(web.StreamResponse):
+    """A streamed response that frames its own bytes and writes them to the transport.
 
-    If that wait is long, `KeepAlive` sends the status line early with `start_early`.
+    Making one sends its headers and first data, in one packet. As with any response, aiohttp calls
+    `write_eof` when the handler returns it.
     """
 
-    response: web.StreamResponse | None = None
-    """Set once the status line has been sent."""
-    first_output: float | None = None
-    """When a stream's first output was sent, on the monotonic clock."""
-    silence = 0.0
-    """Seconds since the last write, as `KeepAlive` counts them. So a token need not read the clock."""
+    def __init__(
+        self,
+        request: web.Request,
+        transport: asyncio.Transport,
+        head: Head,
+        headers: Mapping[str, str],
+        data: bytes,
+    ) -> None:
+        super().__init__(status=head.status)
+        self.sends_events = sse.is_stream(head.content_type)
+        self._transport = transport
+        self._framed = request.version >= HttpVersion11
+        self._reusable = self._framed and request.keep_alive
 
-    _COMMENT = b": keep-alive\n\n"
-    _sends_events = False
-    _last = b""
-
-    def __init__(self, request: web.Request, source: Source) -> None:
-        self.source = source
-        self._request = request
-        self._transport = cast(asyncio.Transport, request.transport)
-        self._chunked = request.version >= HttpVersion11
-
-    async def run(self, on_first_output: Callable[[], None] = lambda: None) -> web.StreamResponse:
-        """Sends the whole reply. If this raises, the error middleware ends the reply with `fail`."""
-        try:
-            piece = await self.source.read()
-            on_first_output()
-            if piece is None:
-                return await self._end_empty()
-            if not self.source.streamed:
-                return await self._send_unary(self.source.head or _NO_HEAD, piece.data)
-            return await self._stream(piece)
-        except BaseException:
-            self._request[FAILED_RELAY] = self
-            raise
-
-    def fail(self, error: FabricError) -> web.StreamResponse:
-        """Ends the reply with the error, in the best way that is still open."""
-        if self.response is None:
-            response = error_response(error, self.source.route)
-            response.headers.update(job_headers(self.source.job_id))
-            return response
-        if self._sends_events:
-            self._write(self._error_event(error))
-            self._reset_on_close(False)
-        else:  # audio has no way to say it, so the client must see the body cut short
-            self._transport.close()
-        return self.response
-
-    async def start_early(self) -> None:
-        """Sends the status line of an SSE stream before its first output."""
-        if self.response is None:
-            await self._start(self.source.head or _EVENT_STREAM, self._COMMENT)
-
-    def send_keep_alive(self) -> None:
-        if self._sends_events and not self._transport.get_write_buffer_size():
-            self._write(self._COMMENT)
-
-    async def _send_unary(self, head: Head, body: bytes) -> web.StreamResponse:
-        # Written here, not after the handler returns, so that it counts as an open request until it is read.
-        self.response = response = bytes_response(body, head.content_type, head.status)
-        response.headers.update(job_headers(self.source.job_id))
-        await response.prepare(self._request)
-        await response.write_eof()
-        return response
-
-    async def _stream(self, first: Piece) -> web.StreamResponse:
-        head = self.source.head or _NO_HEAD
-        if self.response is None:
-            response = await self._start(head, self._encode(first))
-        elif sse.is_stream(head.content_type):
-            response = self.response
-            await response.write(self._encode(first))
-        else:
-            raise EngineError("The engine did not answer this streamed request with a stream of events")
-        self._last, self.first_output = first.data, time.monotonic()
-
-        # Tokens go through the tap. A piece comes back here only when the tap declines it.
-        while piece := await self.source.read(self._tap):
-            if data := self._encode(piece):
-                self._last, self.silence = data, 0.0
-                await response.write(data)  # which waits for a slow client
-        self._reset_on_close(False)
-        return response
-
-    async def _end_empty(self) -> web.StreamResponse:
-        if self.response is None:
-            return await self._send_unary(self._empty_head(), b"")
-        self._reset_on_close(False)
-        return self.response
-
-    async def _start(self, head: Head, data: bytes) -> web.StreamResponse:
-        headers = content_type_header(head.content_type) | job_headers(self.source.job_id)
-        headers["Cache-Control"], headers["X-Accel-Buffering"] = "no-cache", "no"
-        if self._chunked:
-            # Unlike StreamResponse, Response sends its headers in the same packet as the first write.
-            response: web.StreamResponse = web.Response(status=head.status, headers=headers)
-            response.enable_chunked_encoding()
-        else:
-            response = web.StreamResponse(status=head.status, headers=headers)
-            response.force_close()
+        lines = _common_headers(head, self._framed, self._reusable, int(time.time()))
+        for name, value in headers.items():
+            lines += f"{name}: {value}\r\n"
+        self._send(f"{lines}\r\n".encode(errors="replace") + (self._frame(data) if data else b""))
+        if not self._framed:
             self._reset_on_close(True)
-        self.response, self._sends_events = response, sse.is_stream(head.content_type)
-        await response.prepare(self._request)
-        await response.write(data)
-        return response
 
-    def _tap(self, data: bytes) -> bool:
-        """Runs for every token, called by the inbox. It declines while the client is behind."""
-        if self._transport.get_write_buffer_size() > _HIGH_WATER:
-            return False
-        self._last = data
-        self._write(data)
-        return True
+    @property
+    def keep_alive(self) -> bool:
+        return self._reusable
 
-    def _write(self, data: bytes) -> None:
-        self.silence = 0.0
+    def force_close(self) -> None:
+        self._reusable = False
+
+    @property
+    def backlog(self) -> int:
+        """The bytes that wait for the client to read."""
+        return self._transport.get_write_buffer_size()
+
+    def write_nowait(self, data: bytes) -> None:
+        self._send(self._frame(data))
+
+    def abort(self) -> None:
+        """Closes with the body unfinished, so that the client cannot take it for whole."""
+        self._reusable = False
+        self._transport.close()
+
+    async def prepare(self, request: web.BaseRequest) -> None:
+        """The headers have been sent."""
+
+    async def write_eof(self, data: bytes = b"") -> None:
+        if self._framed:
+            self._send(b"0\r\n\r\n")
+        elif not self._transport.is_closing():
+            self._reset_on_close(False)
+
+    def _frame(self, data: bytes) -> bytes:
+        return b"%x\r\n%b\r\n" % (len(data), data) if self._framed else data
+
+    def _send(self, data: bytes) -> None:
         if not self._transport.is_closing():
-            self._transport.write(b"%x\r\n%b\r\n" % (len(data), data) if self._chunked else data)
+            self._transport.write(data)
 
     def _reset_on_close(self, reset: bool) -> None:
         """HTTP/1.0, which nginx speaks by default, ends a body by closing, so a cut one would look whole.
 
         With a linger time of zero the kernel closes with a TCP reset instead, even if we are killed.
         """
-        if not self._chunked and (sock := self._transport.get_extra_info("socket")):
+        if sock := self._transport.get_extra_info("socket"):
             with contextlib.suppress(OSError):  # the client has gone
                 sock.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, _LINGER.pack(reset, 0))
 
+
+@functools.lru_cache(maxsize=16)
+def _common_headers(head: Head, chunked: bool, keep_alive: bool, now: int) -> str:
+    """The status line and the headers that streams of one second share."""
+    headers = content_type_header(head.content_type)
+    headers["Date"] = email.utils.formatdate(now, usegmt=True)
+    headers |= {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
+    if chunked:
+        headers["Transfer-Encoding"] = "chunked"
+    if not keep_alive:
+        headers["Connection"] = "close"
+    status_line = f"HTTP/1.1 {head.status} {http.client.responses.get(head.status, '')}\r\n"
+    return status_line + "".join(f"{name}: {value}\r\n" for name, value in headers.items())
+
+
+class Relay:
+    """The status line waits for the first output, so that an error before it gets a true status.
+
+    If that wait is long, `KeepAlive` sends the status line early, with `start_early`.
+    """
+
+    stream: DirectResponse | None = None
+    """Set once a stream's status line has been sent."""
+    first_output: float | None = None
+    """When a stream's first output was sent, on the monotonic clock."""
+    silence = 0.0
+    """Seconds since the last write, as `KeepAlive` counts them. So a token need not read the clock."""
+
+    _COMMENT = b": keep-alive\n\n"
+    _last = b""
+
+    def __init__(
+        self, request: web.Request, source: Source, on_first_output: Callable[[], None] | None = None
+    ) -> None:
+        self.source = source
+        self._request = request
+        self._transport = cast(asyncio.Transport, request.transport)  # the request loses it on a hang-up
+        self._on_first_output = on_first_output
+
+    async def run(self, watched: set["Relay"]) -> web.StreamResponse:
+        """Sends the whole reply. If this raises, the error middleware ends the reply with `fail`.
+
+        A stream is in `watched` while it runs, to be given keep-alives.
+        """
+        source = self.source
+        try:
+            if not source.streamed:
+                piece = await source.read()
+                return self._unary(source.head or _NO_HEAD, piece.data if piece else b"")
+            watched.add(self)
+            # Tokens go through the tap. A piece comes back here only when the tap declines it.
+            while piece := await source.read(self._tap):
+                if not self._fits_stream():
+                    raise EngineError("The engine did not answer this streamed request with SSE events")
+                if data := self._encode(piece):
+                    self._write(data)
+                    await self._request.writer.drain()
+            return self._empty() if self.stream is None else self.stream
+        except BaseException:
+            self._request[FAILED_RELAY] = self
+            raise
+        finally:
+            watched.discard(self)
+
+    def fail(self, error: FabricError) -> web.StreamResponse:
+        """Ends the reply with the error, in the best way that is still open."""
+        if self.stream is None:
+            response = error_response(error, self.source.route)
+            response.headers.update(job_headers(self.source.job_id))
+            return response
+        if self.stream.sends_events:
+            self.stream.write_nowait(self._error_event(error))
+        else:  # audio has no way to say it
+            self.stream.abort()
+        return self.stream
+
+    def start_early(self) -> None:
+        """Sends the status line of an SSE stream before its first output."""
+        self._start(self.source.head or _EVENT_STREAM, self._COMMENT)
+
+    def send_keep_alive(self) -> None:
+        if self.stream is not None and self.stream.sends_events and not self.stream.backlog:
+            self.stream.write_nowait(self._COMMENT)
+            self.silence = 0.0
+
+    def _tap(self, data: bytes) -> bool:
+        """The inbox calls this for every token. It declines while the client is behind."""
+        stream = self.stream
+        if stream is not None and (stream.backlog > _HIGH_WATER or self.first_output is None):
+            return False  # or, after an early start, until `run` has checked the content type
+        self._write(data)
+        return True
+
+    def _write(self, data: bytes) -> None:
+        self._last, self.silence = data, 0.0
+        if self.stream is None:
+            self._start(self.source.head or _NO_HEAD, data)
+        else:
+            self.stream.write_nowait(data)
+        if self.first_output is None:
+            self.first_output = time.monotonic()
+            if self._on_first_output:
+                self._on_first_output()
+
+    def _start(self, head: Head, data: bytes) -> None:
+        headers = job_headers(self.source.job_id) | self._request.get(CORS_HEADERS, {})
+        self.stream, self.silence = DirectResponse(self._request, self._transport, head, headers, data), 0.0
+
+    def _fits_stream(self) -> bool:
+        """False if an early start promised SSE, and the engine then sent something else."""
+        return self.stream is None or self.stream.sends_events == _has_events(self.source)
+
+    def _unary(self, head: Head, body: bytes) -> web.Response:
+        response = bytes_response(body, head.content_type, head.status)
+        response.headers.update(job_headers(self.source.job_id))
+        return response
+
+    def _empty(self) -> web.Response:
+        return self._unary(self.source.head or _NO_HEAD, b"")
+
     def _encode(self, piece: Piece) -> bytes:
         return piece.data
-
-    def _empty_head(self) -> Head:
-        return self.source.head or _NO_HEAD
 
     def _error_event(self, error: FabricError) -> bytes:
         return error_event(error, self.source.route, self._last)
@@ -178,33 +241,30 @@ class ResumableRelay(Relay):
     # Once it has seen an id, OpenAI's client takes any blank line for an event, and fails on it.
     _COMMENT = b": keep-alive\n"
 
-    async def _send_unary(self, head: Head, body: bytes) -> web.StreamResponse:
+    def _tap(self, data: bytes) -> bool:
+        """Declines everything: an id needs the offset, which only a Piece has."""
+        return False
+
+    def _unary(self, head: Head, body: bytes) -> web.Response:
         """An EventSource reads only events, so it gets a JSON reply as one."""
         wants_events = sse.is_stream(self._request.headers.get("Accept", ""))
         if wants_events and self._request.method == "GET" and "json" in head.content_type:
             lines = [b"data: " + line for line in body.splitlines()]
             head, body = Head(head.status, sse.CONTENT_TYPE), _event(END, lines)
-        return await super()._send_unary(head, body)
+        return super()._unary(head, body)
 
-    def _tap(self, data: bytes) -> bool:
-        """Declines everything: an id needs the offset, which only a Piece has."""
-        return False
+    def _empty(self) -> web.Response:
+        """An EventSource reconnects whenever a stream ends, until it gets a 204."""
+        return self._unary(Head(204, ""), b"")
 
     def _encode(self, piece: Piece) -> bytes:
-        if not self._is_event_stream():
+        if not _has_events(self.source):
             return piece.data
         return b"".join(
             _event(piece.cursor(end), event.splitlines())
             for end, event in sse.split(piece.data)
             if sse.payload(event) is not None
         )
-
-    def _is_event_stream(self) -> bool:
-        return sse.is_stream((self.source.head or _NO_HEAD).content_type)
-
-    def _empty_head(self) -> Head:
-        """An EventSource reconnects whenever a stream ends, until it gets a 204."""
-        return Head(204, "") if self.source.streamed else super()._empty_head()
 
     def _error_event(self, error: FabricError) -> bytes:
         # An error that is not the job's own, such as a Redis outage, leaves the last id to resume from.
@@ -214,6 +274,10 @@ class ResumableRelay(Relay):
 
 FAILED_RELAY = web.RequestKey("failed_relay", Relay)
 """The relay that was running when a handler raised."""
+
+
+def _has_events(source: Source) -> bool:
+    return source.head is not None and sse.is_stream(source.head.content_type)
 
 
 def _event(event_id: str, lines: list[bytes]) -> bytes:

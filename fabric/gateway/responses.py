@@ -1,7 +1,10 @@
-"""Builds unary replies and their headers."""
+"""Builds unary replies, and the headers that they share with streams."""
 
 import msgspec
 from aiohttp import web
+
+CORS_HEADERS: web.RequestKey[dict[str, str]] = web.RequestKey("cors_headers")
+"""Left by the CORS middleware for a stream, which sends its headers before that middleware sees it."""
 
 
 def bytes_response(body: bytes, content_type: str, status: int = 200) -> web.Response:

@@ -61,8 +61,8 @@ class Gateway:
         assert runner.server is not None
         roles = (
             auth.watch_for_keys,
-            keep_alive.send_comments,
-            keep_alive.send_status_lines,
+            keep_alive.fill_silences,
+            keep_alive.start_running_jobs,
             connections.close_stalled,
         )
         try:

@@ -2,7 +2,7 @@
 
 import re
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 
 import msgspec
 from aiohttp import web
@@ -73,7 +73,7 @@ class InferenceRoutes:
             label = digest(self._auth.ticket(options)) if options.idempotency_key else ""
             with await self._session.call(job, options, label=label, quota=grant.quota) as feed:
                 del job  # the session keeps the body only until the first output, to submit it again
-                return await self._relay(Relay(request, feed), labels, reservation.release_bytes)
+                return await self._relay(Relay(request, feed, reservation.release_bytes), labels)
 
     async def _read_job(
         self,
@@ -103,13 +103,11 @@ class InferenceRoutes:
         ticket = self._auth.ticket(options)
         return await self._session.submit(job, options, label=digest(ticket), quota=grant.quota), ticket
 
-    async def _relay(
-        self, relay: Relay, labels: JobLabels, on_first_output: Callable[[], None] = lambda: None
-    ) -> web.StreamResponse:
+    async def _relay(self, relay: Relay, labels: JobLabels) -> web.StreamResponse:
         """Runs the relay, and records how the job ended."""
         source, state = relay.source, "cancelled"
         try:
-            response = await self._keep_alive.watch(relay, on_first_output)
+            response = await relay.run(self._keep_alive.relays)
             state = "done"
             return response
         except FabricError:

@@ -59,7 +59,7 @@ class JobRoutes:
             Reservation(self._limits, status.tenant if self._auth.required else None),
             await follow(self._session, status.id, after) as feed,
         ):
-            return await self._keep_alive.watch(ResumableRelay(request, feed))
+            return await ResumableRelay(request, feed).run(self._keep_alive.relays)
 
     async def _status(self, request: web.Request) -> JobStatus:
         try:

@@ -5,11 +5,13 @@ import gzip
 import http.client
 import json
 import random
+import zlib
 
 import anthropic
 import openai
 import pytest
 
+from fabric.gateway.body import zstd
 from fabric.testing import read
 from tests.gateway.web import CHAT, DONE, ONCE, SSE, chat, data, delta, form, reply_on, streamed, text, typed
 
@@ -22,7 +24,11 @@ SITE = {
 
 NOISE = random.Random(1).randbytes(300_000)
 ANSWER = b'{ "choices": [{"finish_reason": "odd"}], "data": [{"embedding": "AACAPw=="}], "new": 1.50 }\n'
-JSON_ROUTES = "chat/completions completions embeddings rerank responses messages messages/count_tokens"
+JSON_ROUTES = [
+    *(f"/v1/{route}" for route in ("chat/completions", "completions", "embeddings", "rerank", "responses")),
+    *(f"/v1/{route}" for route in ("messages", "messages/count_tokens", "moderations", "images/generations")),
+    "/score",
+]
 
 RESPONSE = [
     typed("response.created", sequence_number=0, response={"id": "r1", "status": "in_progress"}),
@@ -37,22 +43,50 @@ MESSAGE = [
 ]
 
 
-@pytest.mark.parametrize("route", JSON_ROUTES.split())
+@pytest.mark.parametrize("route", JSON_ROUTES)
 def test_a_json_route_passes_bytes_both_ways(web, engine, route):
     body = '{"unheard_of": [1.0, 1e3, "é\\u00e9"],\n "model":"m"}'.encode()
     engine.reply(ANSWER, content_type="application/json; charset=utf-8")
-    call = web.post(body, {"Content-Type": "application/json"}, path=f"/v1/{route}")
+    call = web.post(body, {"Content-Type": "application/json"}, path=route)
     assert (call.status, call.body) == (200, ANSWER)
     assert call.headers["Content-Type"] == "application/json; charset=utf-8"
-    assert call.job.startswith("job-")
-    assert (engine.requests()[-1].route, engine.requests()[-1].body) == (f"/v1/{route}", body)
+    assert call.job.startswith("job-") and call.headers["X-Request-Id"] == call.job
+    assert (engine.requests()[-1].route, engine.requests()[-1].body) == (route, body)
 
 
-@pytest.mark.parametrize("more", [{}, {"stream": True}])
+@pytest.mark.parametrize("more", [{}, {"stream": True}, {"stream": False}])
 def test_speech_is_binary(web, engine, more):
     engine.reply(NOISE[:1000], NOISE[1000:], content_type="audio/mpeg")
     call = web.post({"model": "m", "input": "hi", **more}, path="/v1/audio/speech")
     assert (call.status, call.headers["Content-Type"], call.body) == (200, "audio/mpeg", NOISE)
+
+
+def test_speech_streams_without_being_asked_to(web, engine):
+    engine.reply(b"abc", b"def", content_type="audio/pcm")
+    engine.inject("hold", after=1)
+    call = web.start({"model": "m", "input": "hi"}, path="/v1/audio/speech")
+    assert (call.response.read(3), call.headers["X-Request-Id"]) == (b"abc", call.job)
+    engine.release()
+    assert call.body == b"def"
+
+
+@pytest.mark.parametrize("route", ["audio/translations", "images/edits", "images/variations"])
+def test_the_other_uploads_are_passed_on(web, engine, route):
+    body, headers = form(file=NOISE, model=b"m")
+    engine.reply(b'{"text": "hi"}')
+    assert web.post(body, headers, path=f"/v1/{route}").json == {"text": "hi"}
+    assert (engine.requests()[-1].route, engine.requests()[-1].body) == (f"/v1/{route}", body)
+
+
+def test_half_an_emoji_is_for_the_engine_to_judge(web, engine):
+    asked = chat("cut off at \ud83d")
+    for body in (
+        json.dumps(asked).encode(),
+        json.dumps(asked, ensure_ascii=False).encode(errors="surrogatepass"),
+    ):
+        engine.reply(ANSWER)
+        assert web.post(body).body == ANSWER
+        assert engine.requests()[-1].body == body
 
 
 def test_speech_as_events_arrives_as_it_comes(web, engine):
@@ -122,6 +156,11 @@ def test_bodies_as_clients_really_send_them(web, engine):
         (codecs.BOM_UTF8 + body, {}),
         (iter([body[:9], body[9:]]), {}),  # chunked
         (gzip.compress(body), {"Content-Encoding": "gzip"}),
+        (gzip.compress(body[:9]) + gzip.compress(body[9:]), {"Content-Encoding": "GZIP"}),
+        (zlib.compress(body), {"Content-Encoding": "deflate"}),
+        (zlib.compress(body, wbits=-15), {"Content-Encoding": "deflate"}),
+        (zstd.compress(body), {"Content-Encoding": "zstd"}),
+        ((bytes([byte]) for byte in zstd.compress(body)), {"Content-Encoding": "zstd"}),
     ]:
         assert web.post(sent, headers).status == 200
         assert engine.requests()[-1].body == body
@@ -156,6 +195,24 @@ def test_the_models_are_listed_and_answer_under_any_name(site, web):
         assert read(client.chat.completions.create(**chat(model=name)).choices[0].message.content).tokens
     assert web.get("/v1/models/org/name:latest").json["id"] == "org/name:latest"
     assert web.get("/v1/models/nothing").problem == (404, "unknown_model")
+
+
+def test_anthropics_client_lists_the_models(site, web):
+    client = site.rig.own(anthropic.Anthropic(base_url=web.url, api_key="-", max_retries=0))
+    listed = [(model.type, model.display_name, model.created_at.year) for model in client.models.list()]
+    assert listed == [("model", name, 1970) for name in sorted(NAMES)]
+
+
+def test_the_official_clients_do_not_repeat_a_job_that_has_had_its_attempts(site, web, engine):
+    engine.reply(b'{"error": "broken"}', status=500, times=6)
+    before = engine.stats().requests
+    with pytest.raises(openai.InternalServerError) as raised:
+        web.openai().with_options(max_retries=2).chat.completions.create(**chat(), extra_headers=ONCE)
+    assert raised.value.request_id.startswith("job-")
+    client = site.rig.own(anthropic.Anthropic(base_url=web.url, api_key="-"))
+    with pytest.raises(anthropic.InternalServerError):
+        client.messages.create(**chat(max_tokens=5), extra_headers=ONCE)
+    assert engine.stats().requests == before + 2
 
 
 def test_each_job_option_is_a_header(web):

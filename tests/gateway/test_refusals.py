@@ -6,6 +6,7 @@ import socket
 
 import pytest
 
+from fabric.gateway.body import zstd
 from tests.gateway.web import ASYNC, CHAT, Web, chat, form, reply_on, streamed
 from tests.support import free_port, until
 
@@ -32,7 +33,15 @@ def test_malformed_json_is_400(web, untouched):
         json.dumps(chat()).encode("utf-16"),
     ]:
         assert web.post(body).problem == (400, "invalid_request"), body[:50]
-    assert web.post(b"plain", {"Content-Encoding": "gzip"}).status == 400
+
+
+def test_a_body_that_cannot_be_decompressed_is_refused(web, untouched):
+    body = json.dumps(chat()).encode()
+    for encoding, packed in ("gzip", gzip.compress(body)), ("zstd", zstd.compress(body)):
+        for sent in body, packed[:-2], packed + b"more":
+            assert web.post(sent, {"Content-Encoding": encoding}).problem == (400, "invalid_request")
+    assert web.post(body, {"Content-Encoding": "br"}).problem == (415, "unsupported_encoding")
+    assert web.post(gzip.compress(b"") * 2000, {"Content-Encoding": "gzip"}).status == 413
 
 
 def test_a_malformed_form_is_400(web, untouched):
@@ -107,6 +116,15 @@ def test_no_other_path_or_method_reaches_an_engine(web, untouched):
         assert (*reply.problem, reply.headers["Allow"]) == (405, "method_not_allowed", allowed)
 
 
+def test_an_unknown_route_blames_the_base_url_only_when_that_is_wrong(web):
+    def message(path):
+        return web.post(chat(), path=path).json["error"]["message"]
+
+    assert message("/chat/completions").endswith("base URL ends in /v1")
+    assert message("/v1/v1/messages").endswith("base URL does not end in /v1")
+    assert "base URL" not in message("/v1/assistants") and CHAT in message("/v1/assistants")
+
+
 def test_a_clients_credentials_are_ignored_and_reach_neither_the_engine_nor_redis(site, web, engine):
     names = ["Authorization", "X-Api-Key", "Api-Key", "Cookie", "Proxy-Authorization", "X-Anything"]
     monitor = site.rig.own(socket.create_connection(("127.0.0.1", site.rig.redis.port)))
@@ -139,6 +157,7 @@ def test_an_oversized_body_is_413_however_it_is_sent(web, untouched):
     assert web.post(body).problem == (413, "request_too_large")
     assert web.post(iter([body])).problem == (413, "request_too_large")
     assert web.post(gzip.compress(body), {"Content-Encoding": "gzip"}).problem == (413, "request_too_large")
+    assert web.post(zstd.compress(body), {"Content-Encoding": "zstd"}).problem == (413, "request_too_large")
 
 
 def test_a_body_at_the_limit_is_taken(web):
@@ -158,6 +177,7 @@ def test_a_full_queue_is_429_and_a_timeout_504(site, web, engine):
     for headers in {}, ASYNC:
         refused = web.post(streamed(), headers)
         assert (*refused.problem, refused.headers["Retry-After"]) == (429, "queue_full", "1")
+        assert "X-Should-Retry" not in refused.headers
     running.close()
 
 
@@ -178,6 +198,7 @@ def test_with_redis_down_it_is_503_until_redis_is_back(own_site):
     for reply in web.post(streamed()), web.get("/v1/models"), web.get(f"/v1/jobs/{job}"), web.get("/ready"):
         assert (*reply.problem, reply.headers["Retry-After"]) == (503, "bus_unavailable", "1")
         assert str(site.rig.redis.port) not in reply.json["error"]["message"]
+        assert "X-Should-Retry" not in reply.headers
     assert f"{site.rig.redis.port} cannot be reached" in site.gateway.log
     assert web.get("/health").status == 200
     assert [sample.value for sample in web.samples() if sample.name == "fabric_redis_up"] == [0]
@@ -185,6 +206,22 @@ def test_with_redis_down_it_is_503_until_redis_is_back(own_site):
     site.rig.redis.start()
     until(lambda: web.post(chat()).status == 200)
     assert web.get("/ready").status == 200
+
+
+@pytest.mark.standalone
+def test_a_redis_that_takes_no_writes_is_not_ready_and_is_not_named(own_site):
+    site = own_site()
+    web, redis = site.web, site.rig.redis
+    redis.client.config_set("maxmemory", 1)
+    full = web.post(chat())
+    assert full.problem == (429, "queue_full")
+    assert "out of memory" in full.json["error"]["message"] and str(redis.port).encode() not in full.body
+    redis.client.config_set("maxmemory", 0)
+
+    redis.client.config_set("min-replicas-to-write", 1)
+    assert web.get("/ready").problem == (503, "bus_unavailable")
+    redis.client.config_set("min-replicas-to-write", 0)
+    until(lambda: web.get("/ready").status == 200)
 
 
 def test_it_starts_before_redis_does(rig):
@@ -202,6 +239,8 @@ def test_it_starts_before_redis_does(rig):
         "--processes 0",
         "--cors-origin app",
         "--keep-alive 0",
+        "--max-buffered 1000",
+        "--tenant-share 0",
     ],
 )
 def test_a_bad_setting_gives_one_line(site, flags):

@@ -15,6 +15,7 @@ from fabric.testing._replies import FixedReply, PacedReply, embeddings, encode
 from fabric.testing._responses import Conversations, ResponsesReply
 from fabric.testing._types import TOKENIZER_ROUTES, ErrorStatus, Received, Settings
 
+_ALWAYS_SERVED = (routes.CHAT, routes.COMPLETIONS, routes.EMBEDDINGS)
 _GENERATING = (routes.CHAT, routes.COMPLETIONS, routes.RESPONSES, routes.MESSAGES)
 
 
@@ -26,7 +27,7 @@ def reply_to(engine: Settings, request: Received, stored: Conversations) -> Pace
     if request.route not in _routes(engine):
         raise ErrorStatus("no such route", 404)
     body, probe = json_object(request.body), is_probe(request)
-    if "model" in body or request.route not in TOKENIZER_ROUTES:
+    if "model" in body or request.route in _ALWAYS_SERVED:  # elsewhere, an empty body is malformed
         _check_model(engine, str(body.get("model")))
     with refusing_malformed():
         match request.route:
@@ -73,7 +74,7 @@ def json_object(body: bytes) -> dict[str, Any]:
 
 
 def _routes(engine: Settings) -> tuple[str, ...]:
-    served: tuple[str, ...] = (routes.CHAT, routes.COMPLETIONS, routes.EMBEDDINGS)
+    served: tuple[str, ...] = _ALWAYS_SERVED
     if not engine.chat_only and engine.kind != "fastdeploy":
         served += (routes.RESPONSES, routes.MESSAGES, routes.COUNT_TOKENS)
     return served + TOKENIZER_ROUTES if engine.kind == "vllm" else served

@@ -1,6 +1,7 @@
 """One request's work, whichever API it came by: the prompt, and each choice's tokens."""
 
 import itertools
+import json
 import random
 from collections.abc import Iterable
 from typing import Any, NamedTuple
@@ -69,8 +70,12 @@ class Completion:
     def _plain_prompt(self) -> tuple[str, str]:
         if not self._chat:
             return "" if self._given_ids else str(self._body["prompt"]), ""
-        contents = [_template.text_of(message.get("content")) for message in self._body["messages"]]
-        return "".join(contents), contents[-1] if _template.continues(self._engine, self._body) else ""
+        messages = self._body["messages"]
+        contents = [_template.text_of(message.get("content")) for message in messages]
+        if not _template.continues(self._engine, self._body):
+            return "".join(contents), ""
+        reasoning = _template.reasoning_of(self._engine, messages[-1])
+        return "".join([*contents[:-1], reasoning, contents[-1]]), contents[-1]
 
     def _read_prompt(self) -> None:
         """Finds the history, the question and the assistant's turn so far, and counts the prompt's tokens."""
@@ -160,8 +165,16 @@ class Completion:
         if self._given_ids and not self._chat:
             continued = _tokenizer.decode(self._given_ids)
         text = "amus." if continued.endswith(PROBE) else "The quick brown"
+        if outline.schema and not thinks:
+            text = _forced_json(self._body, "" if outline.grammar_restarts else turn.written)
         tokens = _model.subwords("reasoning" if thinks else outline.content_field, text)[: self._limit]
         return Decoded(tokens, len(tokens), "length")
+
+
+def _forced_json(body: dict[str, Any], written: str) -> str:
+    """The rest of the one object that a probe's schema allows: it fixes each property with `const`."""
+    properties = body["response_format"].get("json_schema", {}).get("schema", {}).get("properties", {})
+    return json.dumps({name: rule.get("const") for name, rule in properties.items()}).removeprefix(written)
 
 
 def _tools_to_call(engine: Settings, body: dict[str, Any]) -> list[str]:

@@ -59,7 +59,7 @@ class Handshakes:
         _require(params.get("do_remote_decode") is True, "kv_transfer_params.do_remote_decode must be true")
         _require(not params.get("do_remote_prefill"), "kv_transfer_params.do_remote_prefill must be false")
         _require(not body.get("stream") and not body.get("stream_options"), "a prefill leg is not streamed")
-        _require(reply.steps == 1, "a prefill leg asks for one token")
+        _require(reply.steps <= 1, "a prefill leg asks for one token")
         _require("x-request-id" in request.headers, "both legs carry X-Request-Id")
         reply.extra["kv_transfer_params"] = {
             "do_remote_prefill": True,

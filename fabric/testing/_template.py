@@ -8,6 +8,7 @@ from fabric.testing._types import ErrorStatus, Settings
 
 THINK, END_THINK = "<think>", "</think>"
 CALL, END_CALL = "<tool_call>", "</tool_call>"
+_REASONING_FIELDS = ("reasoning", "reasoning_content")
 _USER, _ASSISTANT, _END = "<|im_start|>user\n", "<|im_start|>assistant\n", "<|im_end|>\n"
 
 
@@ -59,6 +60,12 @@ def text_of(content: Any) -> str:
     return "" if content is None else str(content)
 
 
+def reasoning_of(engine: Settings, message: dict[str, Any]) -> str:
+    """The reasoning of a final assistant message, in the fields that this engine renders."""
+    names = {"sglang": (), "llama.cpp": ("reasoning_content",)}.get(engine.kind, _REASONING_FIELDS)
+    return next((str(message[name]) for name in names if message.get(name)), "")
+
+
 def has_media(body: dict[str, Any]) -> bool:
     contents = [
         message["content"] for message in body["messages"] if isinstance(message.get("content"), list)
@@ -71,13 +78,11 @@ def _open_turn(engine: Settings, body: dict[str, Any], message: dict[str, Any]) 
     content = text_of(message.get("content"))
     if engine.kind == "sglang":
         return ("" if thinking_allowed(body) else _thought("")) + content
-    reasoning = message.get("reasoning_content") or ""
+    reasoning = reasoning_of(engine, message)
     if engine.kind == "llama.cpp":
         field = body.get("continue_final_message")
         if field == "reasoning_content" or (field != "content" and reasoning and not content):
             return f"{THINK}\n{reasoning}"
-    else:
-        reasoning = message.get("reasoning") or reasoning
     if END_THINK in content and not reasoning:
         reasoning, _, content = content.removeprefix(THINK).partition(END_THINK)
     return _thought(reasoning) + content.lstrip("\n")

@@ -106,5 +106,6 @@ async def test_faults_count_tokens_on_every_api(rig, ask, route, fault):
 
 
 @pytest.mark.parametrize("route", [RESPONSES, MESSAGES])
-async def test_an_engine_may_have_only_chat(rig, ask, route):
+async def test_an_engine_may_have_only_chat(rig, ask, http, route):
+    assert (await http.post(rig.engine().url + route, json={})).status == 400
     assert (await ask(rig.engine(chat_only=True), route=route, **BODIES[route])).status == 404

@@ -191,6 +191,14 @@ async def test_the_probe_is_answered_in_the_field_that_goes_on(rig, ask, setting
     assert (engine.stats().probes, engine.stats().tokens, engine.requests()) == (1, 0, [])
 
 
+@pytest.mark.parametrize(("kind", "start"), [("llama.cpp", "Z"), ("vllm", "{")])
+async def test_a_probe_shows_whether_the_grammar_goes_on(rig, ask, kind, start):
+    schema = {"schema": {"properties": {"text": {"const": f"{PREFIX}Z"}}}}
+    shape = {"response_format": {"type": "json_schema", "json_schema": schema}}
+    reply = await ask(rig.engine(kind=kind), QUESTION, partial=f'{{"text": "{PREFIX}', **shape, **FLAGS)
+    assert reply.text.startswith(start)
+
+
 async def test_ollama_sends_a_tool_call_whole(rig, ask):
     reply = await ask(rig.engine(kind="ollama"), **TOOLS)
     assert (reply.content.count(b'"arguments"'), read(arguments(reply)).tokens) == (1, 16)

@@ -131,7 +131,7 @@ class Sglang(_RealEngine):
         argv += [*_shared_flags(port), "--nccl-port", free_port(), "--tool-call-parser", "qwen"]
         argv += ["--device", "cpu", "--attention-backend", "torch_native", "--sampling-backend", "pytorch"]
         argv += ["--context-length", 2048, "--max-total-tokens", 8192, "--max-running-requests", 8]
-        argv += ["--disable-overlap-schedule"]
+        argv += ["--disable-overlap-schedule", "--sleep-on-idle"]  # or its idle scheduler spins on a core
         settings = _shared_env("sglang") | {"SGLANG_USE_CPU_ENGINE": "1", "SGLANG_HOST_IP": "127.0.0.1"}
         settings |= {"GLOO_SOCKET_IFNAME": "lo", "TORCHDYNAMO_DISABLE": "1"}
         super().__init__([*argv, *flags], folder / f"sglang-{port}.log", settings)

@@ -8,7 +8,7 @@ import msgspec
 
 from fabric.fleet import find_model
 from fabric.protocol import routes
-from fabric.testing import _dialects, _messages, _template, _tokenizer
+from fabric.testing import _dialects, _messages, _template, _tokenizer, _word_ids
 from fabric.testing._chat import ChatReply
 from fabric.testing._completion import PROBE
 from fabric.testing._replies import FixedReply, PacedReply, embeddings, encode
@@ -40,12 +40,7 @@ def reply_to(engine: Settings, request: Received, stored: Conversations) -> Pace
             case routes.COUNT_TOKENS:
                 return FixedReply([encode(_messages.count_tokens(engine, body))])
             case "/tokenize":
-                ids = _tokenizer.encode(
-                    _template.render(engine, body) if "messages" in body else body["prompt"]
-                )
-                return FixedReply(
-                    [encode({"count": len(ids), "max_model_len": _dialects.CONTEXT, "tokens": ids})]
-                )
+                return FixedReply([encode(_tokenize(engine, body))])
             case "/detokenize":
                 return FixedReply([encode({"prompt": _tokenizer.decode(body["tokens"])})])
             case _:
@@ -71,6 +66,14 @@ def json_object(body: bytes) -> dict[str, Any]:
         return msgspec.json.decode(body, type=dict[str, Any])
     except ValueError as error:
         raise ErrorStatus(f"the body is not a JSON object: {error}") from None
+
+
+def _tokenize(engine: Settings, body: dict[str, Any]) -> dict[str, object]:
+    if "messages" in body:
+        ids = _tokenizer.encode(_template.render(engine, body))
+    else:
+        ids = (_word_ids.encode if engine.tokenizer == "word" else _tokenizer.encode)(body["prompt"])
+    return {"count": len(ids), "max_model_len": _dialects.CONTEXT, "tokens": ids}
 
 
 def _routes(engine: Settings) -> tuple[str, ...]:

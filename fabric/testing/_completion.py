@@ -6,7 +6,7 @@ import random
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-from fabric.testing import _dialects, _model, _template, _text, _tokenizer
+from fabric.testing import _dialects, _model, _template, _text, _tokenizer, _word_ids
 from fabric.testing._model import CallSlot, Field, OpenTurn, Outline, Section, Token
 from fabric.testing._types import ErrorStatus, Settings
 
@@ -92,7 +92,7 @@ class Completion:
         else:
             self._history, turn = _text.split_prompt(prompt) if self._engine.continues else (prompt, "")
             self._question = self._history
-        self._turn = _model.spell(turn, word_ids, self._question, self._tools)
+        self._turn = _word_ids.spell(turn, word_ids, self._question, self._tools)
 
         self.prompt_tokens = _tokenizer.estimate(self.prompt)
         if self._subword:
@@ -150,9 +150,11 @@ class Completion:
                 tokens, finish = tokens[: self._limit], "length"
             choice = Decoded(tokens, len(tokens), finish or "stop")
         else:
-            tokens = itertools.chain.from_iterable(_model.word_tokens(section, stem) for section in sections)
+            tokens = itertools.chain.from_iterable(
+                _word_ids.word_tokens(section, stem) for section in sections
+            )
             finish = finish or ("length" if self._limit else "stop")
-            choice = Decoded(tokens, sum(map(_model.word_count, sections)), finish)
+            choice = Decoded(tokens, sum(map(_word_ids.word_count, sections)), finish)
         if stop := self._body.get("stop"):
             choice = _stopped(choice, [stop] if isinstance(stop, str) else stop, self._engine.kind == "vllm")
         if self._tools and self._engine.kind == "ollama":

@@ -4,8 +4,6 @@ A turn is a series of sections: reasoning, then text or JSON, then tool calls. E
 (see `_text`) inside some markup. The reasoning's words are numbered from 0, and so are all the rest.
 """
 
-import itertools
-import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
@@ -57,18 +55,20 @@ class Markup(NamedTuple):
         if self.head.startswith(written):
             opening = self.opening[max(len(written) - len(self.tag), 0) :]
             return self._replace(tag=self.tag[len(written) :], opening=opening)
-        closed = _overlap(written, self.tail)
+        closed = overlap(written, self.tail)
         return Markup("", "", self.closing[closed:], self.end_tag[max(closed - len(self.closing), 0) :])
 
 
-_JSON = Markup("", '{"text":"', '"}')
-_THOUGHT = Markup(tag=f"{THINK}\n", end_tag=f"\n{END_THINK}\n\n")
+JSON_OBJECT = Markup("", '{"text":"', '"}')
+THOUGHT = Markup(tag=f"{THINK}\n", end_tag=f"\n{END_THINK}\n\n")
 
 
-def _markup(kind: SectionKind, tool: str = "") -> Markup:
+def markup_of(kind: SectionKind, tool: str = "") -> Markup:
     if kind == SectionKind.CALL:
-        return _JSON._replace(tag=f'{CALL}\n{{"name": "{tool}", "arguments": ', end_tag=f"}}\n{END_CALL}")
-    return {SectionKind.REASONING: _THOUGHT, SectionKind.JSON: _JSON}.get(kind, Markup())
+        return JSON_OBJECT._replace(
+            tag=f'{CALL}\n{{"name": "{tool}", "arguments": ', end_tag=f"}}\n{END_CALL}"
+        )
+    return {SectionKind.REASONING: THOUGHT, SectionKind.JSON: JSON_OBJECT}.get(kind, Markup())
 
 
 class Section(NamedTuple):
@@ -94,7 +94,7 @@ class OpenTurn:
         )
         self.newlines_due = "\n\n"[len(said) :] if self.thought_closed and not said.strip("\n") else ""
         content, *self.calls = said.lstrip("\n").split(CALL)
-        self.is_json = bool(content) and _JSON.head.startswith(content[: len(_JSON.head)])
+        self.is_json = bool(content) and JSON_OBJECT.head.startswith(content[: len(JSON_OBJECT.head)])
         self.written = thought if self.thinking else CALL + self.calls[-1] if self.calls else content
         """The section that it ends in."""
         self.mark = _text.last_mark(text)
@@ -127,7 +127,7 @@ class Outline:
         sections = []
         if turn.thinking or (turn.empty and self.thoughts):
             numbers = range(turn.thoughts, self.thoughts)
-            sections.append(_continued(SectionKind.REASONING, "reasoning", _THOUGHT, numbers, turn))
+            sections.append(_continued(SectionKind.REASONING, "reasoning", THOUGHT, numbers, turn))
         elif turn.newlines_due:
             sections.append(Section(SectionKind.REASONING, None, Markup(end_tag=turn.newlines_due), range(0)))
         first = turn.words
@@ -154,11 +154,11 @@ class Outline:
         forced = self.schema and not self.tools
         kind = SectionKind.JSON if forced or (begun and begun.is_json) else SectionKind.TEXT
         if begun and not (forced and self.grammar_restarts):
-            return _continued(kind, self.content_field, _markup(kind), numbers, begun)
-        return Section(kind, self.content_field, _markup(kind), numbers)
+            return _continued(kind, self.content_field, markup_of(kind), numbers, begun)
+        return Section(kind, self.content_field, markup_of(kind), numbers)
 
     def _call(self, place: int, number: int, numbers: range, begun: OpenTurn | None) -> Section:
-        slot, markup = CallSlot(number, self.tools[place]), _markup(SectionKind.CALL, self.tools[place])
+        slot, markup = CallSlot(number, self.tools[place]), markup_of(SectionKind.CALL, self.tools[place])
         if not begun:
             return Section(SectionKind.CALL, slot, markup, numbers)
         section = _continued(SectionKind.CALL, slot, markup, numbers, begun)
@@ -178,12 +178,12 @@ def _continued(kind: SectionKind, field: Field, markup: Markup, numbers: range, 
     return Section(kind, field, left, numbers)
 
 
-def _overlap(text: str, following: str) -> int:
+def overlap(text: str, following: str) -> int:
     """How much of the start of `following` the text ends in."""
     return next(size for size in range(len(following), -1, -1) if text.endswith(following[:size]))
 
 
-def _words(section: Section, stem: str) -> Iterator[str]:
+def words_of(section: Section, stem: str) -> Iterator[str]:
     words = (f"{stem}{number}" for number in section.numbers)
     if section.half_word:
         yield _text.completed(section.half_word, next(words))[len(section.half_word) :]
@@ -200,60 +200,6 @@ def subword_tokens(section: Section, stem: str) -> list[Token]:
     tokens = subwords(None, markup.tag)
     if tokens and isinstance(field, CallSlot):  # the parser announces a call once it has the name
         tokens[-1] = (field, "", tokens[-1][2])
-    for text in (markup.opening, *_words(section, stem), markup.closing):
+    for text in (markup.opening, *words_of(section, stem), markup.closing):
         tokens += subwords(field, text)
     return tokens + subwords(None, markup.end_tag)
-
-
-# A word's id, from the top: 1; 16 bits of the answer's mark; the section's kind (2 bits); whether the
-# section's head and its tail go with this word (2 bits); the low bits of the word's number.
-_NUMBER_BITS = 11
-_NUMBER = (1 << _NUMBER_BITS) - 1
-_CLOSES, _OPENS = 1 << _NUMBER_BITS, 2 << _NUMBER_BITS
-_KIND_SHIFT, _SAMPLE_SHIFT = _NUMBER_BITS + 2, _NUMBER_BITS + 4
-
-
-def word_count(section: Section) -> int:
-    return len(section.numbers) or sum(1 for _ in word_tokens(section, ""))
-
-
-def word_tokens(section: Section, stem: str) -> Iterator[Token]:
-    """One token for each word. Markup goes with the first word and the last, and so costs nothing."""
-    markup, field, numbers = section.markup, section.field, section.numbers
-    if not numbers:
-        yield from subwords(field, markup.opening + markup.closing)
-        return
-    base = _tokenizer.FIRST_WORD_ID | int(stem[-5:-1], 16) << _SAMPLE_SHIFT | section.kind << _KIND_SHIFT
-    first, last = numbers[0], numbers[-1]
-    for number in numbers:
-        if first < number < last:
-            yield field, f"{stem}{number}", base | number & _NUMBER
-            continue
-        text, token = f"{stem}{number}", base | number & _NUMBER
-        if number == first:
-            text, token = markup.opening + next(_words(section, stem)), token | _OPENS * bool(markup.head)
-        if number == last:
-            text, token = text + markup.closing, token | _CLOSES
-        yield field, text, token
-
-
-def spell(turn: str, ids: Sequence[int], question: str, tools: Sequence[str]) -> str:
-    """Appends the text of output ids to a turn. Word ids need the question and the tools for that."""
-    for top, group in itertools.groupby(ids, lambda token: token >> _NUMBER_BITS):
-        flags = top << _NUMBER_BITS
-        if flags < _tokenizer.FIRST_WORD_ID:
-            turn += _tokenizer.decode(group)
-            continue
-        kind = SectionKind(flags >> _KIND_SHIFT & 3)
-        if kind != SectionKind.REASONING and turn.startswith(THINK) and END_THINK not in turn:
-            turn += _THOUGHT.tail
-        markup = _markup(kind, tools[turn.count(END_CALL) % len(tools)] if tools else "")
-        stem = _text.stem(_text.ANY_ENGINE, f"{_text.digest(question)}{flags >> _SAMPLE_SHIFT & 0xFFFF:04x}")
-        recent = re.findall(r"\.[0-9a-f]{8}\.(\d+)", turn.rpartition(END_THINK)[2][-1000:])
-        number, words = int(recent[-1]) if recent else 0, []
-        for token in group:
-            number += (token - number) & _NUMBER
-            words.append(f"{stem}{number}")
-        head = markup.head[_overlap(turn, markup.head) :] if flags & _OPENS else ""
-        turn += head + "".join(words) + (markup.tail if flags & _CLOSES else "")
-    return turn

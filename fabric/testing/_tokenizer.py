@@ -1,7 +1,7 @@
 """A reversible tokenizer with no vocabulary file, so that it is the same in every process.
 
 An id has 32 bits. It is up to four ASCII characters, one to a byte; or one tag or other character,
-shifted past a low byte of 0x80. Ids from `FIRST_WORD_ID` up are whole words, which `_model` spells.
+shifted past a low byte of 0x80. Ids from `FIRST_WORD_ID` up are whole words, which `_word_ids` spells.
 """
 
 import re

@@ -71,6 +71,17 @@ async def test_word_ids_go_on_in_a_long_answer_and_count_against_the_limit(rig, 
     assert (await ask(engine, **request)).status == 400
 
 
+@pytest.mark.parametrize("shape", [{}, SCHEMA], ids=["text", "JSON"])
+@pytest.mark.parametrize("cut", [2, 7, 16])
+async def test_tokenizing_a_partial_answer_gives_its_word_ids_again(rig, ask, http, shape, cut):
+    engine = rig.engine(pace=0, reasoning=4)
+    begun = steps(await ask(engine, **shape, **IDS))[:cut]
+    text = said(begun, "content")
+    prompt = "<think>\n" + said(begun, "reasoning") + (text and f"\n</think>\n\n{text}")
+    reply = await http.post(f"{engine.url}/tokenize", json={"prompt": prompt})
+    assert (await reply.json())["tokens"] == ids_of(begun)
+
+
 async def test_vllm_parses_a_tool_call_only_from_its_start(rig, ask, tokenizer):
     engine = rig.engine(reasoning=2, preamble=2, tool_calls=2, pace=0, tokenizer=tokenizer)
     whole = await ask(engine, **TOOLS, **IDS)

@@ -33,9 +33,12 @@ Output that is `replay` or `never` can still be continued if it has `Needs`. Tha
 so that release 0.1.0, which cannot continue such output, does not try.
 """
 
-Need = Literal["text", "reasoning", "json"]
+Need = Literal["text", "reasoning", "json", "media"]
 Needs = tuple[Need, ...]
-"""The kinds of partial answer that an engine must be able to continue, to resume from some output."""
+"""The kinds of partial answer that an engine must be able to continue, to resume from some output.
+
+`media` comes with `reasoning` when the prompt has images, audio or video.
+"""
 
 
 class JobOptions(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):

@@ -55,7 +55,11 @@ def command(
         Seconds, _flag("start-timeout", "S", "Or if it loads for this long.", 1800)
     ] = None,
     continuation: Annotated[
-        Text, _flag("continuation", "auto|on|off", "Whether the engine goes on from half an answer.", "auto")
+        Text, _flag("continuation", "auto|on|off", "Whether the engine continues a partial answer.", "auto")
+    ] = None,
+    weights: Annotated[
+        list[str] | None,
+        _flag("weights", "[MODEL=]NAME", "Names the weights. Answers move only between equal ones."),
     ] = None,
     health_path: Annotated[Text, _flag("health-path", "PATH", "Answers 200 when healthy.")] = None,
     health_interval: Annotated[

@@ -1,21 +1,29 @@
-"""What a chat or completions request asks for, as far as it decides how a broken answer can go on."""
+"""The parameters of a chat or completions request that decide how its answer can be resumed."""
 
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 import msgspec
-from msgspec import Struct
+from msgspec import Raw, Struct
 
-from fabric.protocol import answer, routes
+from fabric.protocol import routes
+from fabric.protocol.body import peek
+from fabric.protocol.json import Json, as_object, loads
+
+Grammar = Literal["json", "other"]
 
 LIMITS = ("max_completion_tokens", "max_tokens", "n_predict")
 MAX_RESPONSE_ID = 128
 MINIMUMS = ("min_tokens", "min_completion_tokens")
 
 
-class _Fields(Struct, gc=False):
-    """Any value is accepted, since it is for the engine to refuse a bad one."""
+_ABSENT = Raw(b"null")
+_MEDIA = (b'"image_url"', b'"input_audio"', b'"audio_url"', b'"video_url"', b'"image_embeds"')
 
-    prompt: Any = None
+
+class _Fields(Struct, gc=False):
+    """Any value is accepted, since it is for the engine to refuse a bad one. Large ones stay unparsed."""
+
+    prompt: Raw = _ABSENT
     n: Any = None
     best_of: Any = None
     use_beam_search: Any = None
@@ -29,8 +37,14 @@ class _Fields(Struct, gc=False):
     stream_options: Any = None
     add_generation_prompt: Any = None
     continue_final_message: Any = None
+    include_reasoning: Any = None
+    return_token_ids: Any = None
     tool_choice: Any = None
     response_format: Any = None
+    # Ways to give the prompt as tokens, which override `messages`.
+    input_ids: Raw = _ABSENT
+    prompt_token_ids: Raw = _ABSENT
+    kv_transfer_params: Raw = _ABSENT
     # Each engine has its own names for a grammar.
     ebnf: Any = None
     format: Any = None
@@ -44,18 +58,20 @@ class _Fields(Struct, gc=False):
     structural_tag: Any = None
     structured_outputs: Any = None
 
-    @property
-    def constrained(self) -> bool:
-        """Whether the output follows a grammar, which a continuation would start from its beginning."""
-        grammars = (
+    def kind_of_grammar(self) -> Grammar | None:
+        others = (
             *(self.ebnf, self.format, self.grammar, self.json_schema, self.regex, self.structural_tag),
             *(self.guided_choice, self.guided_grammar, self.guided_json, self.guided_regex),
             self.structured_outputs,
         )
+        if others.count(None) < len(others) or self.tool_choice not in (None, "auto", "none"):
+            return "other"
+        if self.response_format in (None, {}, {"type": "text"}):
+            return None
         return (
-            grammars.count(None) < len(grammars)
-            or self.tool_choice not in (None, "auto", "none")
-            or self.response_format not in (None, {}, {"type": "text"})
+            "json"
+            if as_object(self.response_format).get("type") in ("json_object", "json_schema")
+            else "other"
         )
 
 
@@ -68,36 +84,56 @@ class RequestParams(Struct, gc=False):
     limit: int | None = None
     """Output tokens for each choice."""
     continuable: bool = False
-    """Whether the request, with text added to its prompt, asks for the rest of the same answer."""
+    """Whether the request, with its output so far added to its prompt, asks for the rest of that answer."""
+    grammar: Grammar | None = None
+    """What constrains the text. Most engines would start it from its beginning in a continuation."""
     repeatable: bool = False
     """Whether sampling is greedy or seeded."""
     echo: bool = False
     wants_usage: bool = False
+    wants_token_ids: bool = False
 
     @classmethod
     def read(cls, route: str, body: bytes) -> Self:
         chat = route == routes.CHAT
         try:
-            fields = _decode(body)
-        except (ValueError, RecursionError):
-            fields = msgspec.convert(answer.loads_object(body), _Fields)
+            fields = peek(_decode, body)
+        except (ValueError, RecursionError):  # NaN, say. Nothing is known of it, so it is never resumed.
+            return cls(chat)
         prompts, textual = (1, True) if chat else _prompts(fields.prompt)
         choices = prompts * (positive(fields.n) or 1)
         searches = fields.use_beam_search or (positive(fields.best_of) or 1) > 1
         opens_own_turn = fields.add_generation_prompt is False and not fields.continue_final_message
-        options = fields.stream_options
+        has_tokens = not fields.input_ids == fields.prompt_token_ids == fields.kv_transfer_params == _ABSENT
+        hides_output = fields.include_reasoning is False
         return cls(
             chat,
             choices,
             limit=positive(fields.max_completion_tokens)
             or positive(fields.max_tokens)
             or positive(fields.n_predict),
-            continuable=choices == 1 and textual and not (searches or opens_own_turn or fields.constrained),
+            continuable=choices == 1
+            and textual
+            and not (searches or opens_own_turn or has_tokens or hides_output),
+            grammar=fields.kind_of_grammar(),
             # To llama.cpp and Ollama a seed of -1 means a random one.
             repeatable=fields.temperature == 0 or fields.top_k == 1 or fields.seed not in (None, -1),
             echo=bool(fields.echo),
-            wants_usage=isinstance(options, dict) and bool(options.get("include_usage")),
+            wants_usage=bool(as_object(fields.stream_options).get("include_usage")),
+            wants_token_ids=bool(fields.return_token_ids),
         )
+
+
+def has_media(chat_body: bytes) -> bool:
+    """Whether a chat request holds an image, audio or video. In a prompt, the quotes would be escaped."""
+    return any(part in chat_body for part in _MEDIA)
+
+
+def json_schema(request: Json) -> object:
+    """The schema that a request with a JSON grammar names, or else that of any object."""
+    response_format = as_object(request.get("response_format"))
+    schema = as_object(response_format.get("json_schema")).get("schema", response_format.get("schema"))
+    return {"type": "object"} if schema is None else schema
 
 
 class _Turn(Struct, gc=False):
@@ -119,8 +155,9 @@ def positive(value: object) -> int | None:
     return int(value) if isinstance(value, int | float) and 1 <= value < 2**63 else None
 
 
-def _prompts(prompt: object) -> tuple[int, bool]:
+def _prompts(raw: Raw) -> tuple[int, bool]:
     """How many prompts a completions request holds, and whether they are text and not token ids."""
+    prompt = loads(bytes(raw)) if bytes(memoryview(raw)[:1]) != b'"' else ""
     if isinstance(prompt, list) and prompt and not isinstance(prompt[0], int):
         return len(prompt), isinstance(prompt[0], str)
     return 1, isinstance(prompt, str)

@@ -55,7 +55,7 @@ class Attempt:
         self.streamed = False
         self.trailer: Callable[[], bytes] = bytes
         self.model: ModelIdentity | None = None
-        self.response: tuple[str, str] | None = None
+        self.response_id = self.engine_id = ""
         self.result: AttemptResult | None = None
         self.tokens = 0
         self.first_output: float | None = None
@@ -136,7 +136,8 @@ class Attempt:
         if data:
             metadata.resume, metadata.needs = resume, needs
         if data and not offset:
-            metadata.model, metadata.response = self.model, self.response
+            metadata.model = self.model
+            metadata.response = (self.response_id, self.engine_id) if self.response_id else None
         if resume == "finished" and not result:
             metadata.closing = self.trailer().decode()
         if result:

@@ -24,13 +24,13 @@ class Health:
         self._failures_in_a_row = 0
         self._contrary_checks = 0
 
-    def note(self, ending: AttemptResult) -> None:
-        if ending.kind == "done":
+    def note(self, result: AttemptResult) -> None:
+        if result.kind == "done":
             self._successes += 1
             self._failures_in_a_row = 0
-        elif ending.kind == "unreachable":
+        elif result.kind == "unreachable":
             self._set(False, "it cannot be reached")
-        elif ending.kind in ("failed", "crashed"):
+        elif result.kind in ("failed", "crashed"):
             # Only a success ends the run, so an engine that passes checks and fails jobs gets one job a time.
             self._failures_in_a_row += 1
             if self._failures_in_a_row >= self._settings.max_failures:

@@ -24,12 +24,12 @@ class Heartbeater:
         self,
         bus: Bus,
         settings: WorkerSettings,
-        pulse: Callable[[], consumer.Heartbeat],
+        status: Callable[[], consumer.Heartbeat],
         profile: Callable[[], Profile],
         on_assigned: Callable[[dict[str, str]], None],
     ) -> None:
         self._bus, self._shard, self._every = bus, bus.shard(settings.shard), settings.heartbeat
-        self._pulse, self._profile, self._on_assigned = pulse, profile, on_assigned
+        self._status, self._profile, self._on_assigned = status, profile, on_assigned
         self._sent: Profile | None = None
         self._advertised = self._beaten = -math.inf
         self._hurry = asyncio.Event()
@@ -45,7 +45,7 @@ class Heartbeater:
             try:
                 if self._hurry.is_set() or time.monotonic() + pause / 2 > self._beaten + self._every:
                     await self._beat()
-                elif await producer.sweep(self._shard, self._pulse().worker):
+                elif await producer.sweep(self._shard, self._status().worker):
                     pause = 0.005
                 self._note(None)
             except FabricError as error:
@@ -66,7 +66,7 @@ class Heartbeater:
         self._hurry.clear()
         now, profile = time.monotonic(), self._profile()
         unsent = profile != self._sent or now - self._advertised > _ADVERTISE_EVERY
-        assigned = await consumer.heartbeat(self._shard, self._pulse(), profile if unsent else None)
+        assigned = await consumer.heartbeat(self._shard, self._status(), profile if unsent else None)
         if assigned is None:
             log.warning("Redis had given this worker up, or lost it; joining again")
             self._sent = None

@@ -21,7 +21,7 @@ class _Gauges(Collector):
             joined = worker.joined.is_set()
             ready[worker.name] += joined and worker.state == "ready"
             running[worker.name] += len(worker.runner.active)
-            capacity[worker.name] += worker.offer.capacity if joined else 0
+            capacity[worker.name] += worker.registration.capacity if joined else 0
         for name, meaning, totals in (
             ("fabric_worker_ready", "Whether it takes jobs.", ready),
             ("fabric_worker_running_jobs", "Jobs that it has.", running),

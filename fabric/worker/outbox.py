@@ -24,10 +24,15 @@ class Outbox:
     """
 
     def __init__(
-        self, shard: Shard, worker: str, on_over: Callable[[Attempt], None], active: Sized, max_delay: float
+        self,
+        shard: Shard,
+        worker: str,
+        on_release: Callable[[Attempt], None],
+        active: Sized,
+        max_delay: float,
     ) -> None:
         """`on_over` gets each attempt whose end Redis has taken, or that it has refused."""
-        self._shard, self._worker, self._on_over = shard, worker, on_over
+        self._shard, self._worker, self._on_release = shard, worker, on_release
         self._active, self._max_delay = active, max_delay
         self._pending: dict[Attempt, None] = {}
         self._gathering: dict[Attempt, None] = {}
@@ -85,11 +90,11 @@ class Outbox:
             for index, attempt in enumerate(attempts):
                 if (has := unapplied.get(index)) == consumer.REFUSED:
                     self._pending.pop(attempt, None)
-                    self._on_over(attempt)
+                    self._on_release(attempt)
                 elif has is not None:
                     attempt.rewind(has)
                     self._pending[attempt] = None
                 elif attempt.acknowledge():
                     self._pending[attempt] = None
                 elif attempt.settled:
-                    self._on_over(attempt)
+                    self._on_release(attempt)

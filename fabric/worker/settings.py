@@ -14,7 +14,7 @@ from fabric.bus.keys import MAX_SHARDS
 from fabric.errors import InvalidRequest
 from fabric.fleet import Role
 from fabric.jobs import Name, Seconds
-from fabric.worker.engine.address import Address
+from fabric.worker.engine.address import EngineAddress
 
 Count = Annotated[int, Meta(ge=1, le=1_000_000)]
 Pause = Annotated[float, Meta(ge=0, le=365 * 86_400)]
@@ -39,6 +39,7 @@ class WorkerSettings(Struct, frozen=True, kw_only=True):
     restart_after: Seconds = 30
     start_timeout: Seconds = 1800
     continuation: Literal["auto", "on", "off"] = "auto"
+    weights: tuple[Name, ...] = ()
     health_path: str | None = None
     health_interval: Pause = 1
     unhealthy_after: Count = 3
@@ -57,7 +58,7 @@ class WorkerSettings(Struct, frozen=True, kw_only=True):
             raise InvalidRequest("heartbeat-ttl must be longer than heartbeat.")
         if bad := [route for route in self.route if not re.fullmatch(r"/[!-~]*", route)]:
             raise InvalidRequest(f"The route {bad[0]!r} is not a path. Write it as /generate.")
-        _ = self.aliases, self.peers, Address(self.engine, self.headers)
+        _ = self.aliases, self.peers, EngineAddress(self.engine, self.headers)
 
     @property
     def aliases(self) -> dict[str, str]:
@@ -66,6 +67,12 @@ class WorkerSettings(Struct, frozen=True, kw_only=True):
         if not all(0 < len(name) <= 256 for name, _ in pairs):
             raise InvalidRequest("Write a model as NAME or NAME=ENGINE_NAME, in up to 256 characters.")
         return dict(pairs)
+
+    @property
+    def weights_by_model(self) -> dict[str, str]:
+        """By the engine's name for a model, or under "" for all of them."""
+        pairs = (text.rpartition("=") for text in self.weights)
+        return {self.aliases.get(model, model): name for model, _, name in pairs}
 
     @property
     def headers(self) -> dict[str, str]:

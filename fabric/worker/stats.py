@@ -26,17 +26,17 @@ class AttemptStats:
         return self._pace if time.monotonic() - self._measured < _PACE_FORGOTTEN else None
 
     def record(self, attempt: Attempt, assignment: Assignment, began: float) -> None:
-        spec, circumstances, ending = assignment.spec, assignment.circumstances, attempt.result
-        now, outcome = time.monotonic(), ending.kind if ending else "stopped"
+        spec, circumstances, result = assignment.spec, assignment.circumstances, attempt.result
+        now, outcome = time.monotonic(), result.kind if result else "stopped"
         first_output = attempt.first_output if attempt.streamed else None
-        tokens = attempt.tokens if attempt.streamed or not ending else ending.output_tokens
+        tokens = attempt.tokens if attempt.streamed or not result else result.output_tokens
         self.tokens += tokens
         if outcome == "done" and tokens >= _ENOUGH_TOKENS[attempt.streamed]:
             pace = max(1e-6, (now - (first_output or began)) / (tokens - attempt.streamed))
             self._pace, self._measured = 0.8 * (self.pace or pace) + 0.2 * pace, now
 
         fields = {"job": attempt.job, "worker": self._worker, "model": spec.model, "outcome": outcome}
-        fields |= {"reason": ending.reason} if ending and ending.reason else {}
+        fields |= {"reason": result.reason} if result and result.reason else {}
         log_job("attempt ended", fields | {"seconds": round(now - began, 3), "tokens": tokens})
         if self._tracer:
             self._tracer.attempt(attempt, assignment, self._worker, began)
@@ -48,7 +48,7 @@ class AttemptStats:
                 waited=None if again else circumstances.waited,
                 first_token=first_output and first_output - began,
                 latency=now - began,
-                input_tokens=ending.input_tokens if ending else 0,
-                output_tokens=tokens if circumstances.base or not ending else ending.output_tokens or tokens,
+                input_tokens=result.input_tokens if result else 0,
+                output_tokens=tokens if circumstances.base or not result else result.output_tokens or tokens,
                 retries=again,
             )

@@ -39,6 +39,7 @@ class Worker:
             headers=settings.headers,
             health_path=settings.health_path,
             continuation=settings.continuation,
+            weights=settings.weights_by_model,
             first_token_timeout=settings.first_token_timeout,
             token_timeout=settings.token_timeout,
             max_output=settings.max_output,
@@ -47,13 +48,13 @@ class Worker:
         self._bus = Bus(redis, f"fabric-worker-{self.id}")
         self._shard = self._bus.shard(settings.shard)
         self._heartbeat = Heartbeater(
-            self._bus, settings, self._pulse, lambda: self.offer.profile(), self._assigned
+            self._bus, settings, self._status, lambda: self.registration.profile(), self._assigned
         )
-        self.offer = Registration(self.name, self._engine, settings, self._heartbeat.hurry)
+        self.registration = Registration(self.name, self._engine, settings, self._heartbeat.hurry)
         self._health = Health(self._engine, settings, self._heartbeat.hurry)
-        self._tally = AttemptStats(self.name, metrics)
+        self._stats = AttemptStats(self.name, metrics)
         self.runner = Runner(
-            self._shard, self.id, self.offer, self._health, self._tally, settings.max_token_delay
+            self._shard, self.id, self.registration, self._health, self._stats, settings.max_token_delay
         )
         self._stopping = asyncio.Event()
         self._last_moment = math.inf
@@ -90,7 +91,7 @@ class Worker:
 
     async def _serve(self) -> None:
         await self._reach_redis()
-        await self.offer.discover()
+        await self.registration.discover()
         await self._health.begin()
         subscribed = asyncio.Event()
 
@@ -108,7 +109,8 @@ class Worker:
             beat(),
             self.runner.outbox.run(),
             self._health.run(self.runner.tokens),
-            self.offer.run(),
+            self.registration.follow_models(),
+            self.registration.keep_probed(),
             *([self._heartbeat.announce()] if self._shard.number else []),
         ]
         try:
@@ -166,13 +168,13 @@ class Worker:
 
         await supervise(command, stuck=stuck)
 
-    def _pulse(self) -> consumer.Heartbeat:
+    def _status(self) -> consumer.Heartbeat:
         lifetime = math.ceil(self._settings.heartbeat_ttl * 1000)
-        return consumer.Heartbeat(self.id, lifetime, self.state, self.runner.tokens(), self._tally.pace)
+        return consumer.Heartbeat(self.id, lifetime, self.state, self.runner.tokens(), self._stats.pace)
 
     def _assigned(self, assigned: dict[str, str]) -> None:
         if not self.joined.is_set():
-            profile = self.offer.profile()
+            profile = self.registration.profile()
             facts = {"worker": self.name, "engine": self._engine.address, "provider": profile.provider}
             log.info(
                 "joined", extra={"fields": facts | {"models": profile.models, "capacity": profile.capacity}}

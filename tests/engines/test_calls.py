@@ -89,7 +89,7 @@ async def test_one_connection_serves_calls_of_every_outcome(wire, engine):
     wire.replies += [reply(HELLO), document({}, 400), document({}, 500), reply(chunk("a"))]
     for kind in ("done", "rejected", "failed", "failed"):
         assert (await attempt(engine)).kind == kind
-        await eventually(lambda: engine._pool._idle)
+        await eventually(lambda: engine._client.pool._idle)
     assert wire.connections == 1
 
 

@@ -4,8 +4,7 @@ import pytest
 
 from fabric.errors import EngineError
 from fabric.testing import SimulatedEngine
-from fabric.worker.engine import discovery
-from fabric.worker.engine.discovery import Description
+from fabric.worker.engine.providers import ModelInfo, Provider
 from tests import captures
 from tests.engines.wire import CLOSE, HANG, document, reply
 
@@ -23,10 +22,15 @@ def models(owner):
     return document({"object": "list", "data": [{"id": "m", "owned_by": owner}]})
 
 
+def summary(found):
+    return found.provider.name, tuple(found.models), found.slots, found.provider.assumed_slots
+
+
 async def test_llama_server_as_recorded(wire, connect):
     serve_recordings(wire, "llama-server")
     engine = await connect()
-    assert await engine.describe() == Description("llama.cpp", ("smol",), 2, 8, None)
+    assert summary(found := await engine.describe()) == ("llama.cpp", ("smol",), 2, 8)
+    assert found.model("any name") == ModelInfo("smol-q8.gguf", 1024, loaded=True)
     assert await engine.check()
 
     wire.pages = dict.fromkeys(wire.pages, recorded(captures.load("llama-server/health_loading")))
@@ -38,11 +42,12 @@ async def test_llama_server_as_recorded(wire, connect):
 async def test_ollama_as_recorded(wire, connect):
     serve_recordings(wire, "ollama")
     engine, names = await connect(), ("minilm:latest", "smol:latest", "smol-open:latest")
-    assert await engine.describe() == Description("ollama", names, None, 1, ("smol:latest",))
+    assert summary(found := await engine.describe()) == ("ollama", names, None, 1)
+    assert [name for name in names if found.model(name).loaded] == ["smol:latest"]
     assert await engine.check()
 
     wire.pages["/v1/models"] = document({"object": "list", "data": None})
-    assert (await engine.describe()).models == ()
+    assert (await engine.describe()).models == {}
 
 
 @pytest.mark.parametrize(
@@ -60,7 +65,7 @@ async def test_each_simulated_kind(connect, kind, slots, assumed):
     with SimulatedEngine(kind=kind, slots=5, models=["a", "b"]) as simulated:
         engine = await connect(url=simulated.url)
         found = await engine.describe()
-        assert (found.provider, found.models, found.slots, found.assumed_slots) == (
+        assert summary(found) == (
             kind,
             ("a", "b"),
             slots,
@@ -100,22 +105,22 @@ RANKS = {"internal_states": [{"effective_max_running_requests_per_dp": 6}] * 2}
 async def test_kinds_and_slots_from_other_pages(wire, connect, owner, pages, provider, slots):
     wire.pages = {"/v1/models": models(owner)} | {path: document(page) for path, page in pages.items()}
     found = await (await connect()).describe()
-    assert (found.provider, found.slots) == (provider, slots)
+    assert (found.provider.name, found.slots) == (provider, slots)
 
 
 async def test_odd_entries_in_the_model_list_are_skipped(wire, connect):
     wire.pages["/v1/models"] = document({"data": [7, {"id": 7}, {"id": ""}, {"id": "m"}, {"id": "m"}]})
-    assert (await (await connect()).describe()).models == ("m",)
+    assert list((await (await connect()).describe()).models) == ["m"]
 
 
 async def test_slots_that_cannot_be_asked_for_are_unknown(wire, connect):
     wire.pages = {"/v1/models": models("sglang"), "/server_info": [CLOSE]}
-    assert await (await connect()).describe() == Description("sglang", ("m",), None, 8, None)
+    assert summary(await (await connect()).describe()) == ("sglang", ("m",), None, 8)
 
 
 async def test_a_service_with_no_models_is_well_while_it_answers(wire, connect):
     engine = await connect()
-    assert (await engine.describe()).provider == "http"
+    assert (await engine.describe()).provider.name == "http"
     assert await engine.check()
     wire.pages["/health"] = document({}, 503)
     assert not await engine.check()
@@ -139,7 +144,7 @@ async def test_another_engine_at_the_same_address_is_noticed(wire, engine):
     with pytest.raises(EngineError):
         await engine.describe()
     serve_recordings(wire, "llama-server")
-    assert (await engine.describe()).provider == "llama.cpp"
+    assert (await engine.describe()).provider.name == "llama.cpp"
 
 
 @pytest.mark.parametrize(
@@ -160,6 +165,6 @@ async def test_what_is_wrong_is_said_without_the_password(wire, connect, page, m
 
 
 async def test_a_check_that_gets_no_answer_fails(wire, engine, monkeypatch):
-    monkeypatch.setattr(discovery, "TIMEOUT", 0.05)
+    monkeypatch.setattr(Provider, "health_timeout", 0.05)
     wire.pages["/health"] = [HANG]
     assert not await engine.check()

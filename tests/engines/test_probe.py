@@ -1,4 +1,4 @@
-"""Whether an engine continues: by its kind, by the setting, or by asking it to finish half a word."""
+"""Whether an engine continues: by the setting, or by asking it to finish half a word."""
 
 import asyncio
 
@@ -13,6 +13,11 @@ HALF = says("One", " two", finish=None)
 CONTINUES = reply(says("am", "us"))
 
 
+@pytest.fixture(autouse=True)
+def _scripted_probes(wire):
+    wire.answers_probes = False
+
+
 def known(engine):
     return tuple(engine.continuation("m")[route] for route in (routes.CHAT, routes.COMPLETIONS))
 
@@ -20,8 +25,8 @@ def known(engine):
 @pytest.mark.parametrize(
     ("kind", "mode", "chat_and_completions"),
     [
-        ("vllm", "auto", ("yes", "yes")),
-        ("sglang", "auto", ("yes", "yes")),
+        ("vllm", "auto", ("unknown", "yes")),
+        ("sglang", "auto", ("unknown", "yes")),
         ("llamacpp", "auto", ("unknown", "yes")),
         ("fastdeploy", "auto", ("unknown", "yes")),
         ("ollama", "auto", ("unknown", "no")),
@@ -35,10 +40,13 @@ async def test_only_what_kind_and_setting_leave_open_is_probed(
 ):
     engine = await connect(kind, continuation=mode)
     assert known(engine) == chat_and_completions
-    wire.replies += [CONTINUES] * 2
+    wire.replies += [CONTINUES] * 10
     await engine.probe("m")
-    assert len(wire.requests) == chat_and_completions.count("unknown")
-    assert "unknown" not in known(engine)
+    probed = [
+        route in {request.route for request in wire.requests} for route in (routes.CHAT, routes.COMPLETIONS)
+    ]
+    assert probed == [found == "unknown" for found in chat_and_completions]
+    assert "unknown" not in (*known(engine), *engine.resumes("m").values())
 
 
 @pytest.mark.parametrize(
@@ -70,7 +78,7 @@ async def test_flags_that_are_refused_are_left_out(wire, connect):
     ("echo", "kind", "rest"), [("One two", "done", " three"), ("Uno", "interrupted", "")]
 )
 async def test_an_echo_is_checked_and_taken_out(wire, connect, echo, kind, rest):
-    wire.replies += [reply(says(PREFIX + "am", "us")), reply(says(echo + " th", "ree"))]
+    wire.replies += [reply(says(PREFIX + "am", "us")), reply(says(echo + " th", "ree")), reply(says("The"))]
     output = await attempt(await connect("llamacpp"), delivered=HALF)
     assert (output.kind, answer_in(output.data).text) == (kind, rest)
 
@@ -85,8 +93,8 @@ async def test_jobs_that_need_the_same_probe_share_it(wire, connect):
 async def test_an_old_yes_is_checked_again_since_the_model_may_have_been_replaced(wire, connect, monkeypatch):
     monkeypatch.setattr("fabric.worker.resume.probe._FRESH_FOR", 0)
     engine = await connect("ollama")
-    wire.replies += [CONTINUES, reply(says("The"))]
-    await engine.probe("m")
+    wire.replies += [CONTINUES, reply(says(" three")), *[reply(says("The"))] * 2]
+    assert (await attempt(engine, delivered=HALF)).kind == "done"
     assert known(engine)[0] == "yes"
     assert (await attempt(engine, delivered=HALF)).kind == "interrupted"
 

@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from fabric.protocol import routes
-from fabric.worker.engine.faults import Stop
+from fabric.worker.engine.faults import EndAttempt
 from fabric.worker.resume.stitch import Repeat
 from tests.engines.wire import (
     CLOSE,
@@ -148,7 +148,8 @@ async def test_a_stop_string_across_the_seam_still_stops(wire, engine):
     ("padded", "whole"), [(20, "One\ntwo"), (24, "One\n\ntwo")], ids=["trims", "does not"]
 )
 async def test_whitespace_that_a_template_trims_is_not_said_twice(wire, engine, padded, whole):
-    wire.replies += [reply(chunk("am", finish="length"), usage(size, 1), DONE) for size in (20, padded)]
+    wire.answers_probes = False
+    wire.replies += [reply(chunk("am", finish="length"), usage(size, 1), DONE) for size in (20, 20, padded)]
     wire.replies.append(reply(says("\n", "two")))
     delivered = says("One", "\n", finish=None)
     assert answer_in(delivered + (await attempt(engine, delivered=delivered)).data).text == whole
@@ -169,6 +170,9 @@ async def test_whitespace_that_a_template_trims_is_not_said_twice(wire, engine, 
         ({}, chunk("a") + call_piece(0, "{", "f"), "never", "replay"),
         ({"user": "half a character: \ud83d"}, chunk("a"), "continue", "either"),
         ({"n": 2}, chunk("a"), "never", "replay"),
+        ({"input_ids": [1]}, chunk("a"), "never", "replay"),
+        ({"prompt_token_ids": [1]}, chunk("a"), "never", "replay"),
+        ({"include_reasoning": False}, chunk("a"), "never", "replay"),
         ({"response_format": {"type": "json_object"}}, chunk("{"), "never", "replay"),
         ({"guided_regex": "a+"}, chunk("a"), "never", "replay"),
         ({"grammar": "root ::= x"}, chunk("a"), "never", "replay"),
@@ -183,9 +187,9 @@ async def test_the_way_on_depends_on_the_request_and_the_output(
     samplings = [({}, sampled), ({"seed": -1}, sampled), ({"temperature": 0}, greedy), ({"seed": 0}, greedy)]
     for sampling, resume in samplings:
         wire.replies.append(reply(output, CLOSE))
-        first = await attempt(engine, chat(**fields, **sampling))
+        first = await attempt(engine, chat(**fields, **sampling), hold=False)
         assert (first.data, first.resume) == (output, resume)
-        if resume == "never":
+        if resume == "never" and not first.needs:
             assert (await attempt(engine, chat(**fields, **sampling), delivered=output)).kind == "interrupted"
 
 
@@ -229,7 +233,7 @@ def test_a_repeat_lets_through_exactly_what_follows_the_same_text(said, pieces):
         assert "".join(map(repeat.strip, pieces)) == again[len(said) :]
         assert repeat.due == (len(again) < len(said))
     else:
-        with pytest.raises(Stop):
+        with pytest.raises(EndAttempt):
             assert not any(map(repeat.strip, pieces))
 
 

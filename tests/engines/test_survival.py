@@ -101,12 +101,12 @@ def test_when_attempts_run_out_the_reader_keeps_the_text(one):
 
 
 @pytest.mark.parametrize("sampling", [{"temperature": 0}, {"seed": 7}])
-@pytest.mark.parametrize("asks", [{"json": True}, {"tools": TOOLS}, {"n": 2}], ids=["JSON", "tool", "n"])
+@pytest.mark.parametrize("asks", [{"tools": TOOLS, "hold": False}, {"n": 2}], ids=["streamed tool call", "n"])
 def test_what_cannot_be_continued_is_replayed(one, sampling, asks):
     engine, client = one
     engine.configure(reasoning=4)
     expected = client.stream("hi", **asks, **sampling).result()
-    engine.inject("cut", after=2)
+    engine.inject("cut", after=6)
     engine.inject("cut", after=9)
     result = client.stream("hi", **asks, **sampling).result()
     assert (result.attempts, result.text, result.reasoning) == (3, expected.text, expected.reasoning)
@@ -116,37 +116,29 @@ def test_what_cannot_be_continued_is_replayed(one, sampling, asks):
     assert len({chunk["id"] for chunk in result.raw}) == 1
 
 
-def test_a_replay_that_differs_is_interrupted_and_never_spliced(one):
+def test_an_engine_that_restarts_with_other_weights_is_never_spliced_on(one):
     engine, client = one
     engine.inject("hold", after=5)
-    job = client.submit("hi", json=True, temperature=0)
+    job = client.submit("hi")
     until(lambda: engine.stats().held)
+    until(lambda: next(iter(job.stream()), None))
     engine.configure(weights="other")
     engine.start()
-    with pytest.raises(fabric.StreamInterrupted, match="differently") as error:
+    with pytest.raises(fabric.StreamInterrupted, match="same weights") as error:
         job.result()
-    assert read(error.value.text.removeprefix('{"text":"')).tokens == 5
+    assert 0 < read(error.value.text).tokens <= 5
 
 
-def test_a_sampled_tool_call_is_interrupted_without_hold(one):
+def test_a_sampled_tool_call_that_is_streamed_in_pieces_is_interrupted(one):
     engine, client = one
     engine.inject("cut", after=5)
     with pytest.raises(fabric.StreamInterrupted):
-        client.stream("hi", tools=TOOLS).result()
+        client.stream("hi", tools=TOOLS, hold=False).result()
     assert engine.stats().requests == 1
 
 
-def test_hold_saves_sampled_reasoning(one):
-    engine, client = one
-    engine.configure(reasoning=6)
-    engine.inject("cut", after=9)
-    result = client.stream("hi", hold=True).result()
-    reasoning, text = read(result.reasoning), read(result.text)
-    assert (result.attempts, reasoning.tokens, text.tokens, reasoning.mark) == (2, 6, 10, text.mark)
-
-
 @pytest.mark.parametrize("name", ["llama-server/responses_stream", "ollama/messages_stream"])
-def test_responses_and_messages_survive_only_before_their_text_or_with_hold(one, name):
+def test_with_hold_responses_and_messages_arrive_as_the_engine_sent_them(one, name):
     engine, client = one
     capture = captures.load(name)
     events = [event + b"\n\n" for event in capture.body.split(b"\n\n")[:-1]]
@@ -156,16 +148,10 @@ def test_responses_and_messages_survive_only_before_their_text_or_with_hold(one,
     for kind, after, hold in (("cut", 2, False), ("error", 7, True), ("end", len(events) - 1, True)):
         engine.inject(kind, after=after)
         assert streamed(client, *ask, hold=hold) == capture.body
-    assert engine.stats().requests == 6
-
-    for kind in ("cut", "error", "end"):
-        engine.inject(kind, after=7)
-        with pytest.raises(fabric.StreamInterrupted):
-            streamed(client, *ask)
     engine.inject("error", after=7, status=400)
     with pytest.raises(fabric.EngineError) as error:
         streamed(client, *ask)
-    assert (error.value.status, engine.stats().requests) == (400, 10)
+    assert (error.value.status, engine.stats().requests) == (400, 7)
 
 
 def test_a_burst_of_400s_is_returned_as_it_came_while_a_stream_goes_on(rig, client):
@@ -205,10 +191,10 @@ def test_one_job_survives_its_engine_and_then_its_worker(rig, client):
     assert (read(result.text).engines, result.attempts) == ((first.settings.name, second, *pool.engines), 3)
 
 
-def test_a_sampled_tool_call_with_hold_arrives_whole_though_its_engine_is_killed(rig, client):
+def test_a_sampled_tool_call_arrives_whole_though_its_engine_is_killed(rig, client):
     pool = Pool(rig)
     pool.inject("hold", after=8)
-    job = client.submit("hi", tools=TOOLS, hold=True)
+    job = client.submit("hi", tools=TOOLS)
     pool.engines.pop(pool.holder()).kill()
     result = job.result()
     [call] = result.tool_calls
@@ -220,12 +206,12 @@ def test_a_sampled_tool_call_with_hold_arrives_whole_though_its_engine_is_killed
 @pytest.mark.parametrize(
     ("kind", "continues", "mode", "shown", "probed"),
     [
-        ("sglang", True, "auto", "yes", False),
+        ("vllm", False, "off", "no", False),
+        ("sglang", True, "auto", "yes", True),
         ("llama.cpp", True, "auto", "yes", True),
         ("ollama", True, "auto", "yes", True),
         ("ollama", False, "auto", "no", True),
         ("openai", True, "on", "yes", False),
-        ("vllm", True, "off", "no", False),
     ],
 )
 def test_kind_probe_and_setting_decide_between_continuing_and_replaying(

@@ -50,11 +50,9 @@ class TestRecorded:
         output = await play(wire, engine, capture, capture.body, hold=True)
         assert [data for data, _, _ in output.writes] == [capture.body]
 
-    async def test_it_is_never_resumed(self, wire, engine, capture):
-        part = await play(wire, engine, capture, delivered=all_but_the_last(capture))
+    async def test_only_its_closing_events_were_missing(self, wire, engine, capture):
         whole = await play(wire, engine, capture, delivered=capture.body)
-        assert (part.kind, whole.kind, part.data + whole.data) == ("interrupted", "done", b"")
-        assert not wire.requests
+        assert (whole.kind, whole.data, wire.requests) == ("done", b"", [])
 
 
 TEXT = {

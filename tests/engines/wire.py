@@ -7,11 +7,11 @@ import json
 from collections import deque
 from dataclasses import dataclass, field
 
-from fabric.jobs import AttemptResult, Head, Request
+from fabric.jobs import AttemptResult, Checkpoint, Delivered, Head, Request
 from fabric.protocol import routes
-from fabric.protocol.answer import Answer
+from fabric.protocol.chat import ChatAccumulator
 from fabric.testing import Received
-from fabric.worker.engine.call import Call
+from fabric.worker.engine.call import EngineCall
 
 SSE, JSON = "text/event-stream", "application/json"
 DONE = b"data: [DONE]\n\n"
@@ -26,6 +26,8 @@ class Wire:
         self._tls = tls
         self.replies, self.pages, self.requests = deque(), {}, []
         self.connections = 0
+        self.answers_probes = True
+        """Whether it passes the probe for text by itself, and keeps that out of `requests`."""
         self.open = {}
 
     async def __aenter__(self):
@@ -63,6 +65,8 @@ class Wire:
     def _reply_to(self, request):
         if request.method == "GET":
             return self.pages.get(request.route) or document({}, 404)
+        if self.answers_probes and b"hippopot" in request.body:
+            return reply(says("am", "us"))
         self.requests.append(request)
         return self.replies.popleft() if self.replies else document({"error": "no reply is scripted"}, 500)
 
@@ -147,7 +151,7 @@ def payloads(stream):
 
 
 def answer_in(stream, index=0):
-    answer = Answer(index)
+    answer = ChatAccumulator(index)
     for payload in payloads(stream):
         answer.add(json.dumps(payload).encode())
     return answer
@@ -164,15 +168,38 @@ class Output:
     trailer: object = field(default=bytes, compare=False)
     ending: AttemptResult | None = None
     writes: list = field(default_factory=list, compare=False)
+    needs: tuple = ()
+    model: object = field(default=None, compare=False)
+    response_id: str = field(default="", compare=False)
+    earlier: Delivered = field(default=Delivered(), compare=False)
+    checkpoints: list = field(default_factory=list, compare=False)
+    token_ids: list = field(default_factory=list, compare=False)
 
     def begin(self, head):
         assert self.head is None
         self.head = head
 
-    def write(self, data, resume, tokens):
+    def write(self, data, resume, tokens, needs=(), token_ids=b""):
         assert self.head
+        self.needs = needs
+        self.token_ids.append(token_ids)
         self.data, self.resume, self.tokens = self.data + data, resume, self.tokens + tokens
         self.writes.append((data, resume, self.trailer()))
+
+    def checkpoint(self, events, tokens, token_ids):
+        start = self.checkpoints[-1].end if self.checkpoints else self.earlier.checkpointed
+        end = self.earlier.size + len(self.data)
+        self.checkpoints.append(Checkpoint(start, end, events.decode(), tokens, token_ids))
+
+    @property
+    def delivered(self):
+        """What Redis would hand to the next attempt."""
+        earlier, checkpoints = self.earlier, (*self.earlier.checkpoints, *self.checkpoints)
+        if not self.data:
+            return earlier
+        tail = (earlier.tail + self.data)[checkpoints[-1].end - earlier.checkpointed if checkpoints else 0 :]
+        ids = b"".join([earlier.token_ids or b"", *self.token_ids]) if self.token_ids[-1] else None
+        return Delivered(tail, checkpoints, ids, earlier.model or self.model)
 
     @property
     def kind(self):
@@ -184,15 +211,16 @@ def chat(**fields):
 
 
 async def attempt(engine, body=None, route=routes.CHAT, *, headers=None, **call):
-    """Runs one attempt at a JSON request. `call` has the other fields of a Call."""
+    """Runs one attempt at a JSON request. `call` has the other fields of an EngineCall."""
     body = body or chat()
     model, streamed = body.get("model"), bool(body.get("stream"))
     request = Request(route, json.dumps(body).encode(), model, streamed, headers=headers or {})
     return await run(engine, request, **call)
 
 
-async def run(engine, request, **call):
-    output = Output()
-    call = Call(request=request, **{"engine_model": request.model} | call)
+async def run(engine, request, delivered=b"", **call):
+    """`delivered` is the job's earlier output, as bytes or as an attempt's `delivered`."""
+    output = Output(earlier=Delivered(delivered) if isinstance(delivered, bytes) else delivered)
+    call = EngineCall(request=request, delivered=output.earlier, **{"engine_model": request.model} | call)
     output.ending = await engine.run(call, output)
     return output

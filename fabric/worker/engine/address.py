@@ -16,7 +16,7 @@ _HOST = re.compile(r"[\w.:%-]+")
 _FRAMING = frozenset({"accept-encoding", "connection", "content-length", "content-type", "transfer-encoding"})
 
 
-class Address:
+class EngineAddress:
     """An engine's URL, and the headers that go with every request. Raises InvalidRequest."""
 
     def __init__(self, url: str, headers: Mapping[str, str]) -> None:

@@ -1,34 +1,23 @@
-"""What a worker hands to an engine for one attempt."""
+"""What a worker hands to an engine for one attempt, and where the output goes."""
 
 from collections.abc import Callable
-from typing import Any, Literal, Protocol
+from typing import Protocol
 
 from msgspec import Struct
 
-from fabric.jobs import Head, Request, Resume
+from fabric.jobs import Delivered, Head, ModelIdentity, Needs, Request, Resume
+from fabric.worker.engine.pairing import Leg
 
 
-class Leg(Struct, frozen=True):
-    """One half of a prefill/decode attempt."""
-
-    role: Literal["prefill", "decode"]
-    attempt: str
-    prefill: dict[str, Any]
-    decode: dict[str, Any]
-    """This and `prefill` are what the two workers advertise as `Profile.peer`."""
-    handoff: bytes = b""
-    """What the prefill leg wrote to its sink, where decode has to wait for that."""
-
-
-class Call(Struct, kw_only=True):
+class EngineCall(Struct, kw_only=True):
     """One attempt at a job."""
 
     request: Request
     engine_model: str
     """The engine's name for `request.model`."""
-    delivered: bytes = b""
-    """The job's output from earlier attempts, as it was written."""
-    hold: bool = False
+    delivered: Delivered = Delivered()
+    hold: bool | None = None
+    """The job option of that name."""
     leg: Leg | None = None
 
     @property
@@ -37,13 +26,41 @@ class Call(Struct, kw_only=True):
 
 
 class Sink(Protocol):
-    """Where an attempt's output goes. It is called from the socket's callback, so it must not block."""
+    """Takes an attempt's output. It is called from the socket's callback, so it must not block."""
 
     trailer: Callable[[], bytes]
-    """After a write that says "finished", gives the events that the answer would lack, were it the last."""
+    """After a write that says "finished", gives the events that the answer would lack if no more came."""
+    model: ModelIdentity | None
+    """The model that is writing. It is set before the first write."""
+    response_id: str
+    """The id under which the engine stores a Responses reply. It is set before the first write."""
 
     def begin(self, head: Head) -> None:
         """Called once, before the first write, and also for a success with no output."""
 
-    def write(self, data: bytes, resume: Resume, tokens: int) -> None:
-        """`resume` describes all of the job's output up to the end of `data`."""
+    def write(
+        self, data: bytes, resume: Resume, tokens: int, needs: Needs = (), token_ids: bytes = b""
+    ) -> None:
+        """`resume` and `needs` describe all of the job's output up to the end of `data`."""
+
+    def checkpoint(self, events: bytes, tokens: int, token_ids: bytes | None) -> None:
+        """Takes a compact copy of the output since the last checkpoint. See `jobs.Checkpoint`."""
+
+
+class LocalSink:
+    """Discards output. It is the base of sinks that do not lead to Redis, and so are never resumed."""
+
+    trailer: Callable[[], bytes] = bytes
+    model: ModelIdentity | None = None
+    response_id = ""
+
+    def begin(self, head: Head) -> None:
+        pass
+
+    def write(
+        self, data: bytes, resume: Resume, tokens: int, needs: Needs = (), token_ids: bytes = b""
+    ) -> None:
+        pass
+
+    def checkpoint(self, events: bytes, tokens: int, token_ids: bytes | None) -> None:
+        pass

@@ -1,40 +1,53 @@
 """One LLM server, or any HTTP service, as a worker sees it."""
 
+import asyncio
+import contextlib
 from collections.abc import Mapping
 
 from msgspec.structs import replace
 
-from fabric.errors import InvalidRequest
-from fabric.fleet import Continuation, Role
-from fabric.jobs import AttemptResult, Head, UpstreamError
+from fabric.errors import EngineError
+from fabric.fleet import Continuation, ResumeSupport, Role, find_model
+from fabric.jobs import AttemptResult, Head, ModelIdentity, Request, UpstreamError
 from fabric.protocol import routes, sse
-from fabric.protocol.body import with_model
+from fabric.protocol.apis import api_for
+from fabric.protocol.body import edit, with_model
+from fabric.protocol.json import dumps, loads_object
 from fabric.protocol.params import RequestParams
-from fabric.worker.engine import chunks, pairing, typed
-from fabric.worker.engine.address import Address
-from fabric.worker.engine.call import Call, Sink
-from fabric.worker.engine.discovery import Description, Discovery
-from fabric.worker.engine.faults import failure
-from fabric.worker.engine.http import Pool
+from fabric.protocol.translation import Translation, Untranslatable
+from fabric.worker.engine.call import EngineCall, LocalSink, Sink
+from fabric.worker.engine.chat_stream import ChatStreamReader, HoldPolicy
+from fabric.worker.engine.client import EngineClient
+from fabric.worker.engine.discovery import Description
+from fabric.worker.engine.exchange import EngineLimits
+from fabric.worker.engine.output import OutputBuffer
+from fabric.worker.engine.pages import NO_SUCH_ROUTE
 from fabric.worker.engine.pairing import Pairing
-from fabric.worker.engine.readers import Outlet, RawReader, Reader
-from fabric.worker.engine.reply import Limits, Reply
-from fabric.worker.engine.unary import JSON_ROUTES, PrefillReader, WholeReader
-from fabric.worker.resume import probe
-from fabric.worker.resume.probe import Inconclusive, Mode, Prober
-from fabric.worker.resume.progress import Progress
-from fabric.worker.resume.resumption import Resumption, Style
-from fabric.worker.resume.stitch import Seam
+from fabric.worker.engine.providers import SERVICE
+from fabric.worker.engine.readers import BodyReader, RawReader
+from fabric.worker.engine.translating import TranslatingSink, UnaryTranslatingSink
+from fabric.worker.engine.typed_stream import TypedStreamReader, TypedWriter
+from fabric.worker.engine.unary import JSON_ROUTES, PrefillReader, UnaryReader
+from fabric.worker.resume.probe import ContinuationMode, ModelProbes
+from fabric.worker.resume.progress import ChatProgress
+from fabric.worker.resume.queries import ModelQueries, QueryFailed
+from fabric.worker.resume.resumer import NO_WAY_ON, Resumer
+from fabric.worker.resume.token_ids import TokenIdLog
 
-__all__ = ["Call", "Description", "Engine", "Sink"]
-
-_CHUNKED = (routes.CHAT, routes.COMPLETIONS)
-_TYPED = (routes.RESPONSES, routes.MESSAGES)
-_NO_WAY_ON = "The answer broke off, and what was delivered can be neither continued nor replayed here"
+_CHAT_ROUTES = (routes.CHAT, routes.COMPLETIONS)
+_DESCRIPTION_SHARED_FOR = 0.25  # by the jobs that one failover brings
+_OTHER_WEIGHTS = AttemptResult(
+    "interrupted",
+    "The answer broke off, and no engine with the same weights could take it. "
+    "If they are the same, give their workers the same --weights",
+)
 
 
 class Engine:
-    """A bad URL or header raises InvalidRequest. Nothing connects until it is needed."""
+    """A bad URL or header raises InvalidRequest. Nothing connects until it is needed.
+
+    `weights` overrides what the engine tells, by its name for a model, or under "" for all its models.
+    """
 
     def __init__(
         self,
@@ -42,181 +55,211 @@ class Engine:
         *,
         headers: Mapping[str, str] = {},
         health_path: str | None = None,
-        continuation: Mode = "auto",
+        continuation: ContinuationMode = "auto",
+        weights: Mapping[str, str] = {},
         first_token_timeout: float = 300,
         token_timeout: float = 120,
         max_output: int = 256 << 20,
     ) -> None:
-        self._address = Address(url, headers)
-        self.address = self._address.url
+        limits = EngineLimits(first_token_timeout, token_timeout, max_output)
+        self._client = EngineClient(url, headers, health_path, limits)
+        self._discovery = self._client.discovery
+        self.address = self._client.address.url
         """The URL without credentials, for logs."""
-        self.name = self._address.name
-        self._pool = Pool(self._address)
-        self._discovery = Discovery(self._address, self._pool, health_path)
-        self._prober = Prober(self.run)
-        self._limits = Limits(first_token_timeout, token_timeout, max_output)
-        self._mode: Mode = continuation
+        self.name = self._client.address.name
+        self._mode: ContinuationMode = continuation
+        self._weights = weights
         self._paired = False
+        self._probes: dict[str, tuple[object, ModelProbes]] = {}
+        self._missing_routes: dict[str, int] = {}  # as of which restart
+        self._resuming = asyncio.Lock()
 
     async def describe(self) -> Description:
         """Raises EngineError if the engine is down, is loading, or refuses our headers."""
-        return await self._discovery.describe()
+        description = await self._discovery.describe()
+        for model in [name for name in self._probes if description.provider.checks_model_name]:
+            if not find_model(model, description.models):
+                del self._probes[model]
+        return description
 
     async def check(self) -> bool:
         """One health check, with its own timeout."""
-        return await self._discovery.check()
+        healthy = await self._discovery.check()
+        if not healthy and self._client.pool.refusing:  # on SIGTERM, vLLM leaves its streams open and silent
+            self._client.pool.abandon_silent_streams()
+        return healthy
 
     async def pairing(self, role: Role, overrides: Mapping[str, str]) -> Pairing:
         """What to advertise for this role. Raises InvalidRequest naming what is missing, or EngineError."""
-        found = await pairing.find(self._discovery, self._address.host, role, overrides)
-        self._paired = role != "mixed"
-        return replace(found, peer=found.peer | {"continuation": self._mode}) if self._paired else found
+        if role == "mixed":
+            return Pairing()
+        found = await (await self.describe()).provider.pairing(self._client.pages, role, overrides)
+        self._paired = True
+        self._probes.clear()
+        return replace(found, peer=found.peer | {"continuation": self._mode})
 
-    def continuation(self, engine_model: str) -> dict[str, Continuation]:
-        """By route, whether the model goes on from a partial answer, as far as is known."""
-        return {route: self._continues(engine_model, route) for route in _CHUNKED}
+    def identity(self, model: str) -> ModelIdentity:
+        """Where the engine tells nothing of a model, its own name for it is all there is to go by."""
+        description = self._discovery.description
+        told = description.model(model).weights or find_model(model, description.models) or model
+        return ModelIdentity(self._weights.get(model) or self._weights.get("") or told, told)
 
-    async def probe(self, engine_model: str) -> None:
-        """Settles what `continuation` gives as unknown, if the engine answers. It loads the model."""
-        for route in _CHUNKED:
-            if self._continues(engine_model, route) == "unknown":
-                await self._prober.try_to_settle(engine_model, route)
+    def continuation(self, model: str) -> dict[str, Continuation]:
+        """By route, whether the model continues partial text, as far as is known."""
+        return {route: self._probes_of(model).known(route) for route in _CHAT_ROUTES}
 
-    async def run(self, call: Call, sink: Sink) -> AttemptResult:
+    def resumes(self, model: str) -> dict[str, ResumeSupport]:
+        """What else it can resume, as far as is known."""
+        return self._probes_of(model).resumes()
+
+    def needs_probe(self, model: str) -> bool:
+        return not self._probes_of(model).settled
+
+    async def probe(self, model: str) -> None:
+        """Settles what `continuation` and `resumes` give as unknown. This loads the model."""
+        if self.needs_probe(model):
+            await self._probes_of(model).settle()
+
+    async def run(self, call: EngineCall, sink: Sink) -> AttemptResult:
         """One attempt. Cancelling it closes the connection, which stops the engine."""
-        request = call.request
-        body = with_model(request, call.engine_model)
-        outlet = Outlet(sink, streamed=request.streamed and not call.prefills)
+        call = replace(call, request=replace(call.request, body=with_model(call.request, call.engine_model)))
         try:
-            if call.delivered and request.streamed:
-                return await self._resume(call, body, outlet)
-            continues = call.hold and request.streamed and await self._style(call) is not None
-            return await self._send(call, body, outlet, continues=continues)
-        except Inconclusive as probed:
-            return replace(probed.ending, refusal=None)
+            if call.request.streamed and call.delivered.size:
+                return await self._resume(call, sink)
+            return await self._start(call, sink)
+        except QueryFailed as failure:
+            return failure.result
 
     def close(self) -> None:
-        self._pool.close()
+        self._client.pool.close()
 
-    def _continues(self, model: str, route: str) -> Continuation:
-        mode, provider = self._mode, self._discovery.provider
-        if self._paired or probe.settled(mode, provider, route):
-            return "yes" if probe.declared(mode, provider, route) else "no"
-        return self._prober.known(model, route)
-
-    async def _style(self, call: Call) -> Style | None:
-        """How this call could be continued here. Raises Inconclusive."""
-        route, provider = call.request.route, self._discovery.provider
-        if route not in _CHUNKED:
-            return None
-        if call.leg:  # half a pair cannot answer a probe, and both halves must build the same prompt
-            return probe.declared(call.leg.decode.get("continuation", self._mode), provider, route)
-        if probe.settled(self._mode, provider, route):
-            return probe.declared(self._mode, provider, route)
-        return await self._prober.style(call.engine_model, route)
-
-    async def _trims(self, call: Call, style: Style, text: str) -> bool:
-        """Whether the engine will drop the whitespace that ends this text. Raises Inconclusive."""
-        if (
-            call.request.route != routes.CHAT
-            or not text[-1:].isspace()
-            or self._discovery.provider == "sglang"
-        ):
-            return False
-        found = None if call.leg else await self._prober.trims(call.engine_model, style)
-        # In doubt: a second space between words is surely a repeat, and a second line break may not be.
-        return text.removeprefix(text.rstrip()) == " " if found is None else found
-
-    async def _resume(self, call: Call, body: bytes, outlet: Outlet) -> AttemptResult:
-        route = call.request.route
-        if route not in _CHUNKED or _is_document(call.delivered):
-            if not _is_whole(call):
-                return AttemptResult("interrupted", _NO_WAY_ON)
-            outlet.close()
-            return AttemptResult("done")
-
-        past = Resumption(RequestParams.read(route, body), body, call.delivered, self._discovery.provider)
-        progress = past.progress
-        if past.finished:
-            if call.prefills:
-                outlet.close()
-                return AttemptResult("done")
-            return chunks.close(outlet, progress)
-
-        replayable = progress.resume in ("either", "replay")
-        ending = AttemptResult("interrupted", _NO_WAY_ON)
-        if progress.plain and (style := await self._style(call)):
-            rest, seam = past.continuation(style, trims=await self._trims(call, style, past.text))
-            ending = await self._send(call, rest, outlet, progress, seam, continues=True)
-            if not _is_refused(ending):
-                return ending
-            # The request was ours, so this is not the caller's error. A pair cannot change course alone.
-            replayable &= not (seam.heard or call.leg)
-        if replayable:
-            same, seam = past.replay()
-            ending = await self._send(call, same, outlet, progress, seam)
-        if _is_refused(ending):
-            return AttemptResult(
-                "interrupted", f"The answer broke off, and could not be resumed. {ending.reason}"
+    def _probes_of(self, model: str) -> ModelProbes:
+        """What was probed holds only until the engine restarts or the model is replaced."""
+        description = self._discovery.description
+        weights = description.model(model).weights
+        version = description.provider, weights, self._discovery.restarts
+        if model not in self._probes or self._probes[model][0] != version:
+            self._probes[model] = (
+                version,
+                self._new_probes(model, self._mode, identified=bool(weights), paired=self._paired),
             )
-        return ending
+        return self._probes[model][1]
 
-    async def _send(
-        self,
-        call: Call,
-        body: bytes,
-        outlet: Outlet,
-        progress: Progress | None = None,
-        seam: Seam | None = None,
-        *,
-        continues: bool = False,
-    ) -> AttemptResult:
-        request, route, limits = call.request, call.request.route, self._limits
+    def _new_probes(
+        self, model: str, mode: ContinuationMode, *, identified: bool, paired: bool
+    ) -> ModelProbes:
+        return ModelProbes(ModelQueries(self._client, model), mode, identified=identified, paired=paired)
 
-        def choose(head: Head) -> Reader:
-            outlet.begin(head)
-            events = sse.is_stream(head.content_type)
+    async def _start(self, call: EngineCall, sink: Sink) -> AttemptResult:
+        request = call.request
+        if self._discovery.stale:
+            with contextlib.suppress(EngineError):  # the call itself will show what is wrong
+                await self._discovery.describe(_DESCRIPTION_SHARED_FOR)
+        if request.streamed:
+            sink.model = self.identity(call.engine_model)
+        translation = None if self._client.provider is SERVICE else api_for(request.route).translation
+        if translation and self._missing_routes.get(request.route) == self._discovery.restarts:
+            return await self._translate(call, sink, translation)
+        result = await self._send(call, sink)
+        if translation and _lacks_route(result) and await self._confirm_missing(call):
+            if (result := await self._translate(call, sink, translation)).kind == "done":
+                self._missing_routes[request.route] = self._discovery.restarts
+        return result
+
+    async def _send(self, call: EngineCall, sink: Sink) -> AttemptResult:
+        request, route = call.request, call.request.route
+        output = OutputBuffer(sink, streamed=request.streamed and not call.prefills)
+        progress, hold, ids = None, HoldPolicy(call.hold), None
+        if request.streamed and route in _CHAT_ROUTES:
+            progress, probes = (
+                ChatProgress(RequestParams.read(route, request.body), request.body),
+                self._probes_for(call),
+            )
+            if call.hold:
+                await probes.prefix_style(route)
+                hold = HoldPolicy(call.hold, route, probes)
+            params = progress.params
+            if params.continuable and not params.echo and probes.known("token_ids") == "yes":
+                request = replace(
+                    request, body=edit(request.body, self._client.provider.token_id_fields or {})
+                )
+                ids = TokenIdLog(hide=not params.wants_token_ids)
+
+        def choose_reader(head: Head) -> BodyReader:
+            output.head, events = head, sse.is_stream(head.content_type)
             if call.prefills:
-                return PrefillReader(outlet)
-            if events and route in _CHUNKED:
-                so_far = progress or Progress(RequestParams.read(route, body))
-                return chunks.ChunkReader(outlet, so_far, seam, hold=call.hold, continues=continues)
-            if seam:
-                raise failure("The engine did not stream the rest of the answer")
-            if events and route in _TYPED:
-                return typed.TypedReader(outlet, hold=call.hold)
+                return PrefillReader(output)
+            if events and route in _CHAT_ROUTES:
+                so_far = progress or ChatProgress(RequestParams.read(route, request.body), request.body)
+                return ChatStreamReader(output, so_far, hold=hold, token_ids=ids)
+            if events and (translation := api_for(route).translation):
+                writer = TypedWriter(output, translation, loads_object(request.body), call.hold)
+                return TypedStreamReader(output, writer, stored=route == routes.RESPONSES)
             if request.streamed and (events or route not in JSON_ROUTES):
-                return RawReader(outlet, hold=call.hold)
-            return WholeReader(outlet, route)
+                return RawReader(output, hold=bool(call.hold))
+            return UnaryReader(output, route)
 
-        headers = request.headers
-        if call.leg:
-            body, more = pairing.shape(self._discovery.provider, call.leg, route, body)
-            headers = {name.title(): value for name, value in headers.items()} | more
+        return await self._client.send(request, choose_reader, leg=call.leg)
+
+    async def _confirm_missing(self, call: EngineCall) -> bool:
+        """A 404 may also be about `previous_response_id`. With no prompt, a real route answers 400."""
+        empty = Request(call.request.route, dumps({"model": call.engine_model}), streamed=True)
+        ignored = OutputBuffer(LocalSink(), streamed=False)
+        return _lacks_route(await self._client.send(empty, lambda _: RawReader(ignored, hold=True)))
+
+    async def _translate(self, call: EngineCall, sink: Sink, translation: Translation) -> AttemptResult:
+        """Serves Responses or Messages on an engine that has only chat."""
+        request, output = loads_object(call.request.body), OutputBuffer(sink, streamed=call.request.streamed)
         try:
-            message = self._address.post(route, body, request.content_type, headers)
-        except InvalidRequest as error:
-            return AttemptResult("rejected", str(error), UpstreamError(400, "text/plain", b""))
-        if seam and continues:  # a replay's own output includes what was delivered
-            limits = replace(limits, max_output=limits.max_output - len(call.delivered))
-        # A prefill leg ends with its first token, whether or not the job is streamed.
-        reply = Reply(choose, limits, timed=request.streamed or call.prefills)
-        # A leg's handshake is good for one try, so only a new attempt may repeat it.
-        return await reply.of(message, self._pool, repeatable=not call.leg)
+            chat = replace(call.request, route=routes.CHAT, body=dumps(translation.chat_request(request)))
+        except Untranslatable as error:
+            reason = f"This engine has only the chat API. {error}"
+            result = AttemptResult("rejected", reason, UpstreamError(400, "", dumps({"error": reason})))
+        else:
+            hold, call = (
+                call.hold,
+                replace(call, request=chat, hold=False),
+            )  # what to hold is the writer's to decide
+            if chat.streamed:
+                writer = TypedWriter(output, translation, request, hold)
+                writer.stream.completes_at_limit = self._client.provider.completes_at_limit
+                if (result := await self._send(call, TranslatingSink(writer))).kind == "done":
+                    return writer.finish_translation()
+            else:
+                result = await self._send(call, UnaryTranslatingSink(output, translation, request))
+        if error_reply := result.refusal:
+            body = dumps(translation.error(error_reply.status, error_reply.body))
+            return replace(result, refusal=UpstreamError(error_reply.status, "application/json", body))
+        return result
+
+    async def _resume(self, call: EngineCall, sink: Sink) -> AttemptResult:
+        if self._discovery.described:
+            try:
+                await self._discovery.describe(_DESCRIPTION_SHARED_FOR)
+            except EngineError as error:
+                return AttemptResult("unreachable", str(error))
+        route, earlier, own = call.request.route, call.delivered.model, self.identity(call.engine_model)
+        if earlier and earlier.weights != own.weights:
+            return _OTHER_WEIGHTS
+        resumer = Resumer(self._client, self._probes_for(call), call, sink, self._resuming)
+        if translation := api_for(route).translation:
+            return await resumer.resume_typed(translation)
+        if route in _CHAT_ROUTES:
+            return await resumer.resume_chat(
+                same_tokenizer=earlier is not None and earlier.tokenizer == own.tokenizer
+            )
+        return NO_WAY_ON
+
+    def _probes_for(self, call: EngineCall) -> ModelProbes:
+        if call.leg:  # both legs must build the same prompt, so both go by the decode worker's setting
+            return self._new_probes(
+                call.engine_model,
+                call.leg.decode.get("continuation", self._mode),
+                identified=False,
+                paired=True,
+            )
+        return self._probes_of(call.engine_model)
 
 
-def _is_refused(ending: AttemptResult) -> bool:
-    return ending.kind == "rejected" and ending.refusal is not None
-
-
-def _is_document(delivered: bytes) -> bool:
-    """Whether a streamed request was answered with plain JSON."""
-    return delivered.lstrip().startswith((b"{", b"["))
-
-
-def _is_whole(call: Call) -> bool:
-    """For output that cannot be resumed: whether its worker died with nothing left to write."""
-    route, delivered = call.request.route, call.delivered
-    if call.hold or (route in JSON_ROUTES and _is_document(delivered)):
-        return True
-    return route in _TYPED and typed.has_ended(delivered)
+def _lacks_route(result: AttemptResult) -> bool:
+    return result.refusal is not None and result.refusal.status in NO_SUCH_ROUTE

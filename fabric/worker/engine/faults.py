@@ -3,10 +3,8 @@
 from typing import Any
 
 from fabric.jobs import AttemptResult, UpstreamError
-from fabric.protocol import answer, sse
-
-ABORTS = frozenset({"abort", "aborted", "cancelled", "error", "recover_stop"})
-"""Finish reasons that mean the engine gave up."""
+from fabric.protocol import sse
+from fabric.protocol.json import loads
 
 _STATUS_BY_TYPE = {
     "invalid_request_error": 400,
@@ -20,22 +18,22 @@ _STATUS_BY_TYPE = {
 }
 
 
-class Stop(Exception):
+class EndAttempt(Exception):
     """Ends an attempt before its reply does."""
 
-    def __init__(self, ending: AttemptResult) -> None:
-        self.ending = ending
+    def __init__(self, result: AttemptResult) -> None:
+        self.result = result
 
 
-def failure(reason: str) -> Stop:
-    return Stop(AttemptResult("failed", reason))
+def failure(reason: str) -> EndAttempt:
+    return EndAttempt(AttemptResult("failed", reason))
 
 
-def refused(refusal: UpstreamError, reason: str) -> AttemptResult:
-    """A 501 is the caller's too: the engine is well, and was asked for what it does not do."""
-    status = refusal.status
+def upstream_error(error: UpstreamError, reason: str) -> AttemptResult:
+    """A 4xx is the caller's fault. So is a 501: the engine is healthy, and lacks what was asked for."""
+    status = error.status
     callers = (400 <= status < 500 and status not in (408, 429)) or status == 501
-    return AttemptResult("rejected" if callers else "failed", reason, refusal)
+    return AttemptResult("rejected" if callers else "failed", reason, error)
 
 
 def error_status(document: object) -> int | None:
@@ -51,19 +49,19 @@ def error_status(document: object) -> int | None:
 
 
 def check_event(event: bytes, payload: bytes | None) -> None:
-    """Raises Stop if an event of no expected shape is an error, in any dialect, or is broken JSON."""
+    """Raises EndAttempt if an event of no expected shape is an error, in any API, or is broken JSON."""
     own_field = sse.field(event, b"error")  # older llama.cpp
     marked = own_field or b"error" in sse.field(event, b"event")
     data = payload or b"".join(own_field)
     try:
-        document = answer.loads(data)
+        document = loads(data)
     except ValueError:
         if not marked and data.lstrip().startswith(b"{"):
             raise failure("The engine sent an event that is not valid JSON") from None
         document = None
     if status := error_status(document) or (_status(document) if marked else None):
-        refusal = UpstreamError(status, sse.CONTENT_TYPE, event)
-        raise Stop(refused(refusal, f"The engine sent an error event ({status})"))
+        error = UpstreamError(status, sse.CONTENT_TYPE, event)
+        raise EndAttempt(upstream_error(error, f"The engine sent an error event ({status})"))
 
 
 def _status(error: Any) -> int:

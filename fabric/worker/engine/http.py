@@ -13,13 +13,13 @@ from typing import Literal, Protocol, cast
 
 import httptools
 
-from fabric.worker.engine.address import Address
+from fabric.worker.engine.address import EngineAddress
 
 CONNECT_TIMEOUT = 5.0
 IDLE_EXPIRY = 2.0
 """Most engines close an idle connection after 5 s."""
 
-End = Literal["whole", "cut", "stalled", "garbled"]
+End = Literal["whole", "cut", "stalled", "garbled", "abandoned"]
 
 
 class Unreachable(Exception):
@@ -27,24 +27,27 @@ class Unreachable(Exception):
 
 
 class Receiver(Protocol):
-    """Takes one reply. What it raises closes the connection and comes out of `Pool.send`."""
+    """Takes one reply. What it raises closes the connection and comes out of `HttpPool.send`."""
 
     def begin(self, status: int, content_type: str) -> None: ...
 
     def feed(self, data: bytes) -> bool:
         """Takes part of the body. True if the reply needs no more to be whole."""
 
-    def patience(self) -> float | None:
-        """Seconds until it should be asked again: none left if the reply stalled, None for no limit."""
+    def time_left(self) -> float | None:
+        """Seconds until it should be asked again: 0 or less if the reply stalled, None for no limit."""
 
 
-class Pool:
+class HttpPool:
     """Keep-alive connections to one engine. It opens as many as there are calls."""
 
-    def __init__(self, address: Address) -> None:
+    def __init__(self, address: EngineAddress) -> None:
         self._address = address
         self._tls = ssl.create_default_context() if address.tls else None
-        self._idle: deque[tuple[float, _Connection]] = deque()
+        self._idle: deque[tuple[float, _HttpConnection]] = deque()
+        self.busy: set[_HttpConnection] = set()
+        self.refusing = False
+        """Whether the last try to connect was refused, which means that nothing listens on the port."""
         self._sweeper: asyncio.TimerHandle | None = None
         self._closed = False
 
@@ -63,17 +66,22 @@ class Pool:
             return end  # it is gone, and this request may be what killed it
         return await connection.exchange(request, receiver)
 
+    def abandon_silent_streams(self) -> None:
+        """Ends the calls with a timeout that have received nothing since this was last called."""
+        for connection in list(self.busy):
+            connection.abandon_if_silent()
+
     def close(self) -> None:
         """Closes idle connections now, and the others as their calls end."""
         self._closed = True
         self._sweep()
 
-    def release(self, connection: "_Connection") -> None:
+    def release(self, connection: "_HttpConnection") -> None:
         self._idle.append((monotonic() + IDLE_EXPIRY, connection))
         if self._closed or not self._sweeper:
             self._sweep()
 
-    def _take(self, now: float) -> "_Connection | None":
+    def _take(self, now: float) -> "_HttpConnection | None":
         while self._idle:
             expiry, connection = self._idle.pop()
             if now < expiry and not connection.transport.is_closing():
@@ -88,29 +96,31 @@ class Pool:
             self._idle.popleft()[1].transport.abort()
         self._sweeper = asyncio.get_running_loop().call_later(1, self._sweep) if self._idle else None
 
-    async def _connect(self) -> "_Connection":
+    async def _connect(self) -> "_HttpConnection":
         loop, address = asyncio.get_running_loop(), self._address
+        self.refusing = False
         try:
             async with asyncio.timeout(CONNECT_TIMEOUT):
                 _, connection = await loop.create_connection(
-                    lambda: _Connection(self, loop), address.host, address.port, ssl=self._tls
+                    lambda: _HttpConnection(self, loop), address.host, address.port, ssl=self._tls
                 )
         except TimeoutError:
             raise Unreachable(f"no answer in {CONNECT_TIMEOUT:g} s") from None
         except ConnectionError as error:
+            self.refusing = isinstance(error, ConnectionRefusedError)
             raise Unreachable(os.strerror(error.errno) if error.errno else "Connection closed") from None
         except OSError as error:
             raise Unreachable(error.strerror or str(error)) from None
         return connection
 
 
-class _Connection(asyncio.Protocol):
+class _HttpConnection(asyncio.Protocol):
     """One request at a time. The `on_` methods are the parser's callbacks."""
 
     transport: asyncio.Transport
     _ended: asyncio.Future[End]
 
-    def __init__(self, pool: Pool, loop: asyncio.AbstractEventLoop) -> None:
+    def __init__(self, pool: HttpPool, loop: asyncio.AbstractEventLoop) -> None:
         self._pool, self._loop = pool, loop
         self._parser: httptools.HttpResponseParser | None = httptools.HttpResponseParser(self)
         self._receiver: Receiver | None = None
@@ -118,6 +128,7 @@ class _Connection(asyncio.Protocol):
         self._headers: dict[bytes, bytes] = {}
         self._expecting = False
         self._ends_at_close = False
+        self._silent = False
         self.answered = False
 
     async def exchange(self, request: bytes, receiver: Receiver) -> End:
@@ -126,6 +137,8 @@ class _Connection(asyncio.Protocol):
         self._receiver, self._expecting, self.answered = receiver, True, False
         ended: asyncio.Future[End] = self._loop.create_future()
         self._ended = ended
+        self._silent = False
+        self._pool.busy.add(self)
         self.transport.write(request)
         self._watch()
         try:
@@ -134,12 +147,18 @@ class _Connection(asyncio.Protocol):
             if self._receiver is receiver:  # cancelled; otherwise the connection may be another call's
                 self._abort("cut")
 
+    def abandon_if_silent(self) -> None:
+        if self._silent and self._receiver and self._receiver.time_left() is not None:
+            self._abort("abandoned")
+        self._silent = True
+
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self.transport = cast(asyncio.Transport, transport)
 
     def data_received(self, data: bytes) -> None:
         if not (self._expecting and self._parser):
             return self._abort("garbled")  # such as the 408 with which some servers close
+        self._silent = False
         try:
             self._parser.feed_data(data)
         except httptools.HttpParserCallbackError as error:
@@ -188,10 +207,10 @@ class _Connection(asyncio.Protocol):
 
     def _watch(self) -> None:
         """Looks for a stall only when one could be due, so that a token need not touch a timer."""
-        if not self._receiver or (patience := self._receiver.patience()) is None:
+        if not self._receiver or (time_left := self._receiver.time_left()) is None:
             return
-        if patience > 0:
-            self._timer = self._loop.call_later(patience, self._watch)
+        if time_left > 0:
+            self._timer = self._loop.call_later(time_left, self._watch)
         else:
             self._abort("stalled")
 
@@ -204,6 +223,7 @@ class _Connection(asyncio.Protocol):
         if self._timer:
             self._timer.cancel()
             self._timer = None
+        self._pool.busy.discard(self)
         receiver, self._receiver = self._receiver, None
         if receiver and not self._ended.done():
             if isinstance(end, str):

@@ -1,4 +1,4 @@
-"""Reads replies that are judged only once they are all there."""
+"""Reads unary replies, which are judged only once they are all there."""
 
 from time import monotonic
 from typing import Any
@@ -7,14 +7,29 @@ import msgspec
 from msgspec import Raw, Struct
 
 from fabric.jobs import AttemptResult, Head, UpstreamError
-from fabric.protocol import answer, routes, sse
+from fabric.protocol import routes, sse
+from fabric.protocol.json import dumps, loads, loads_object
+from fabric.protocol.params import MAX_RESPONSE_ID
+from fabric.protocol.usage import token_counts
 from fabric.worker.engine import faults
-from fabric.worker.engine.readers import Outlet, Reader
+from fabric.worker.engine.output import OutputBuffer
+from fabric.worker.engine.providers import ABORT_REASONS
+from fabric.worker.engine.readers import BodyReader
 
-JSON_ROUTES = frozenset(routes.STANDARD) - {routes.SPEECH, routes.TRANSCRIPTIONS}
+JSON_ROUTES = frozenset(
+    (
+        routes.CHAT,
+        routes.COMPLETIONS,
+        routes.RESPONSES,
+        routes.MESSAGES,
+        routes.COUNT_TOKENS,
+        routes.EMBEDDINGS,
+        routes.RERANK,
+    )
+)
 """Where a reply that is not a stream of events must be JSON."""
 
-MAX_REFUSAL = 1 << 20
+MAX_ERROR_BODY = 1 << 20
 """An error's body is stored with its job, so it is cut off here."""
 
 
@@ -27,8 +42,9 @@ class _Embedding(Struct, gc=False):
 
 
 class _Outline(Struct, gc=False):
-    """A reply's frame. The bulk of it, text and vectors, is skipped."""
+    """The fields that say whether a reply is whole. Its bulk, text and vectors, is skipped."""
 
+    id: Any = None
     choices: list[_Choice] | None = None
     data: Raw = Raw(b"null")
     usage: Any = None
@@ -42,7 +58,7 @@ _decode = msgspec.json.Decoder(_Outline).decode
 _decode_embeddings = msgspec.json.Decoder(list[_Embedding]).decode
 
 
-class _Collector(Reader):
+class _Collector(BodyReader):
     def __init__(self) -> None:
         self._body = bytearray()
 
@@ -51,7 +67,7 @@ class _Collector(Reader):
         return False
 
 
-class RefusalReader(_Collector):
+class ErrorReader(_Collector):
     """The body of a reply whose status is an error."""
 
     def __init__(self, head: Head) -> None:
@@ -60,28 +76,28 @@ class RefusalReader(_Collector):
 
     def feed(self, data: bytes) -> bool:
         super().feed(data)
-        return len(self._body) > MAX_REFUSAL
+        return len(self._body) > MAX_ERROR_BODY
 
     def finish(self, fault: AttemptResult | None) -> AttemptResult:
-        status, body = self._head.status, bytes(self._body[:MAX_REFUSAL])
+        status, body = self._head.status, bytes(self._body[:MAX_ERROR_BODY])
         if status < 400:  # passed on, a redirect would lack its Location
             return AttemptResult(
                 "failed", f"The engine answered {status}. Give the worker the URL it redirects to"
             )
-        return faults.refused(
+        return faults.upstream_error(
             UpstreamError(status, self._head.content_type, body), f"The engine answered {status}"
         )
 
 
-class WholeReader(_Collector):
+class UnaryReader(_Collector):
     """A body that is written once, when it has been checked."""
 
-    def __init__(self, outlet: Outlet, route: str) -> None:
+    def __init__(self, output: OutputBuffer, route: str) -> None:
         super().__init__()
-        self._outlet, self._route = outlet, route
+        self._output, self._route = output, route
 
     def feed(self, data: bytes) -> bool:
-        self.heard = monotonic()
+        self.last_output = monotonic()
         return super().feed(data)
 
     def finish(self, fault: AttemptResult | None) -> AttemptResult:
@@ -89,11 +105,11 @@ class WholeReader(_Collector):
             return fault
         body = bytes(self._body)
         inputs, outputs = self._check(body)
-        self._outlet.close(body, tokens=outputs)
+        self._output.close(body, tokens=outputs)
         return AttemptResult("done", input_tokens=inputs, output_tokens=outputs)
 
     def _check(self, body: bytes) -> tuple[int, int]:
-        route, content_type = self._route, self._outlet.head.content_type
+        route, content_type = self._route, self._output.head.content_type
         binary_vectors = route == routes.EMBEDDINGS and body and "octet-stream" in content_type
         if route not in JSON_ROUTES or binary_vectors:
             return 0, 0
@@ -103,20 +119,22 @@ class WholeReader(_Collector):
                 raise faults.failure("The engine's reply has no finish reason")
         elif route == routes.EMBEDDINGS and not _has_vectors(reply.data):
             raise faults.failure("The engine's reply has an empty embedding")
-        return answer.token_counts(reply.usage)
+        elif route == routes.RESPONSES and isinstance(reply.id, str):
+            self._output.sink.response_id = reply.id[:MAX_RESPONSE_ID]
+        return token_counts(reply.usage)
 
 
 class PrefillReader(_Collector):
     """A prefill leg's reply. Its token is of no use, and may come with no finish reason."""
 
-    def __init__(self, outlet: Outlet) -> None:
+    def __init__(self, output: OutputBuffer) -> None:
         super().__init__()
-        self._outlet = outlet
+        self._output = output
 
     def finish(self, fault: AttemptResult | None) -> AttemptResult:
         if fault:
             return fault
-        body, content_type, handoff = bytes(self._body), self._outlet.head.content_type, None
+        body, content_type, handoff = bytes(self._body), self._output.head.content_type, None
         if sse.is_stream(content_type):
             for _, event in sse.split(body):
                 faults.check_event(event, payload := sse.payload(event))
@@ -124,24 +142,24 @@ class PrefillReader(_Collector):
                     _outline(payload, content_type)
         else:
             _outline(body, content_type)
-            handoff = answer.loads_object(body).get("kv_transfer_params")
-        self._outlet.close(answer.dumps(handoff) if handoff else b"")
+            handoff = loads_object(body).get("kv_transfer_params")
+        self._output.close(dumps(handoff) if handoff else b"")
         return AttemptResult("done")
 
 
 def _outline(body: bytes, content_type: str) -> _Outline:
-    """Raises Stop for what is not JSON, or is an error or an abort under a 200."""
+    """Raises EndAttempt for what is not JSON, or is an error or an abort under a 200."""
     try:
         reply = _decode(body)
     except (ValueError, RecursionError):
         reply = _lenient_outline(body)
     frame = {"error": reply.error, "object": reply.object, "type": reply.type, "status": reply.status}
     if faults.error_status(frame):
-        status = faults.error_status(answer.loads(body)) or 502
-        refusal = UpstreamError(status, content_type, body[:MAX_REFUSAL])
-        raise faults.Stop(faults.refused(refusal, f"The engine answered with an error ({status})"))
+        status = faults.error_status(loads(body)) or 502
+        error = UpstreamError(status, content_type, body[:MAX_ERROR_BODY])
+        raise faults.EndAttempt(faults.upstream_error(error, f"The engine answered with an error ({status})"))
     for choice in reply.choices or ():
-        if isinstance(choice.finish_reason, str) and choice.finish_reason in faults.ABORTS:
+        if isinstance(choice.finish_reason, str) and choice.finish_reason in ABORT_REASONS:
             raise faults.failure(f"The engine gave up on the answer ({choice.finish_reason})")
     return reply
 
@@ -149,7 +167,7 @@ def _outline(body: bytes, content_type: str) -> _Outline:
 def _lenient_outline(body: bytes) -> _Outline:
     """For JSON that holds NaN, or is not an object, as some rerankers' is not."""
     try:
-        document = answer.loads(body)
+        document = loads(body)
     except ValueError:
         raise faults.failure("The engine's reply is not valid JSON") from None
     try:

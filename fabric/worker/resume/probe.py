@@ -1,145 +1,231 @@
-"""Finds out whether, and how, a model goes on from a partial answer.
+"""Finds out whether, and how, a model continues a partial answer.
 
-Many engines answer such a request with a 200 and a new answer, and on Ollama it depends on each model's
-template. So unless the engine documents it, the only way to know is to try half a word.
+Many engines answer such a request with a 200 and a new answer, and it depends on the engine's release,
+its flags and the model's template. So the only way to know is to give the model half a word.
 """
 
 import asyncio
-from collections import defaultdict
+import math
 from collections.abc import Awaitable, Callable
 from time import monotonic
-from typing import Literal
+from typing import Any, Literal, NamedTuple, TypeVar
 
-from fabric.fleet import Continuation
-from fabric.jobs import AttemptResult, Head, Request, Resume
-from fabric.protocol import answer, routes, sse
-from fabric.worker.engine.call import Call, Sink
-from fabric.worker.resume.resumption import Style
+from fabric.fleet import Continuation, ResumeSupport
+from fabric.protocol import routes
+from fabric.protocol.json import Json
+from fabric.worker.engine.providers import SERVICE
+from fabric.worker.resume.prefixes import KNOWN_TAGS, PrefixStyle, ReasoningTags, assistant, continuing
+from fabric.worker.resume.queries import ModelQueries, QueryFailed, Sample
 
-Mode = Literal["auto", "on", "off"]
+T = TypeVar("T")
 
-_QUESTION = "Repeat exactly: The quick brown fox jumps over the hippopotamus."
+ContinuationMode = Literal["auto", "on", "off"]
+
+_QUESTION = {"role": "user", "content": "Repeat exactly: The quick brown fox jumps over the hippopotamus."}
 _PREFIX = "The quick brown fox jumps over the hippopot"
+_THINKING = {"chat_template_kwargs": {"enable_thinking": True, "thinking": True}}
 _FRESH_FOR = 60.0
-"""A model can be replaced under its name, and a stale yes would splice two answers."""
-
-_BY_KIND: dict[tuple[str, str], Style | None] = {
-    **{(kind, routes.CHAT): Style() for kind in ("vllm", "sglang")},
-    **{(kind, routes.COMPLETIONS): Style() for kind in ("vllm", "sglang", "llama.cpp", "tgi", "fastdeploy")},
-    ("ollama", routes.COMPLETIONS): None,  # it wraps the prompt in the chat template
-    ("http", routes.CHAT): None,
-    ("http", routes.COMPLETIONS): None,
-}
+"""For a model whose weights the engine does not tell: it can be replaced unnoticed, under the same name."""
+_REST_AFTER_FAILURE = 60.0
 
 
-class Inconclusive(Exception):
-    """The engine failed during a probe."""
+class ReasoningStyle(NamedTuple):
+    """How an engine continues partial reasoning."""
 
-    def __init__(self, ending: AttemptResult) -> None:
-        self.ending = ending
+    by: Literal["token_ids", "raw_prefix", "fields"]
+    """Tags and text as token ids; the same as an assistant message's content; or `reasoning_content`."""
+    tags: ReasoningTags | None = None
 
 
-class Prober:
-    """Remembers what probes found. Jobs that need the same one at once share it."""
+class ModelProbes:
+    """What one model of one engine can do. Each probe runs when first needed, and jobs share its result.
 
-    def __init__(self, run: Callable[[Call, Sink], Awaitable[AttemptResult]]) -> None:
-        self._run = run
-        self._styles: dict[tuple[str, str], tuple[Style | None, float]] = {}
-        self._trims: dict[str, bool | None] = {}
-        self._left_alone_until: dict[tuple[str, str], float] = {}
-        self._locks: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
+    The async methods raise QueryFailed. Nothing is probed with a `mode` other than "auto",
+    nor on a `paired` engine, since half of a prefill/decode pair cannot answer alone.
+    """
 
-    def known(self, model: str, route: str) -> Continuation:
-        if found := self._styles.get((model, route)):
-            return "yes" if found[0] else "no"
-        return "unknown"
+    def __init__(
+        self, queries: ModelQueries, mode: ContinuationMode, *, identified: bool, paired: bool
+    ) -> None:
+        self.queries, self._identified = queries, identified
+        self._locks: dict[str, asyncio.Lock] = {}
+        self._rest_until = 0.0
+        fixed: dict[str, object] = {}
+        if (extends := queries.provider.extends_prompt) is not None:
+            fixed[routes.COMPLETIONS] = PrefixStyle() if extends else None
+        if queries.provider is SERVICE or (paired and not queries.provider.pair_continues_chat):
+            fixed[routes.CHAT] = None
+        elif paired:
+            fixed[routes.CHAT] = PrefixStyle()
+        if mode != "auto":
+            fixed = dict.fromkeys((routes.CHAT, routes.COMPLETIONS), PrefixStyle() if mode == "on" else None)
+        if paired:
+            fixed["trims"] = None
+        if paired or mode != "auto" or queries.provider is SERVICE:
+            fixed |= dict.fromkeys(("token_ids", "reasoning", "renders_reasoning", "keeps_grammar"))
+        self._found: dict[str, tuple[Any, float]] = {name: (value, math.inf) for name, value in fixed.items()}
 
-    async def try_to_settle(self, model: str, route: str) -> None:
-        """A probe that no answer depends on. A model that fails it, as an embedder may, gets a rest."""
-        if monotonic() < self._left_alone_until.get((model, route), 0):
-            return
+    @property
+    def settled(self) -> bool:
+        """Whether `settle` has nothing to do for now."""
+        probes = {routes.CHAT, routes.COMPLETIONS, "token_ids", "reasoning", "keeps_grammar"}
+        return probes <= self._found.keys() or monotonic() < self._rest_until
+
+    def known(self, probe: str) -> Continuation:
+        return "unknown" if probe not in self._found else "yes" if self._found[probe][0] else "no"
+
+    def resumes(self) -> dict[str, ResumeSupport]:
+        """As far as is known, by `jobs.Need`, and whether it takes `token_ids`."""
+        text, ids = self.known(routes.CHAT), self.known("token_ids")
+        reasoning: ResumeSupport = self.known("reasoning")
+        by_ids = reasoning == "yes" and self._found["reasoning"][0].by == "token_ids"
+        json: ResumeSupport = self.known("keeps_grammar")
+        if json == "no" and "yes" in (text, ids):
+            json = "best-effort"
+        if reasoning == "no" and ids == "yes":  # only where the first engine told its ids too
+            reasoning = "best-effort"
+        media = "best-effort" if by_ids else reasoning  # a prompt with media cannot be given as token ids
+        return {"text": text, "reasoning": reasoning, "json": json, "media": media, "token_ids": ids}
+
+    async def settle(self) -> None:
+        """Runs the probes ahead of need. A model that fails them, as an embedder may, gets a rest."""
         try:
-            await self.style(model, route)
-        except Inconclusive as probed:
-            if probed.ending.kind == "failed":
-                self._left_alone_until[model, route] = monotonic() + _FRESH_FOR
+            for route in (routes.CHAT, routes.COMPLETIONS):
+                await self.prefix_style(route)
+            await self.takes_token_ids()
+            await self.reasoning_style()
+            await self.keeps_grammar()
+        except QueryFailed as failure:
+            if failure.result.kind == "failed":
+                self._rest_until = monotonic() + _REST_AFTER_FAILURE
 
-    async def style(self, model: str, route: str) -> Style | None:
-        """None if the model does not continue. Raises Inconclusive."""
-        async with self._locks[model]:
-            style, until = self._styles.get((model, route), (None, 0.0))
-            if monotonic() >= until:
-                style = await self._find_style(model, route)
-                self._styles[model, route] = style, monotonic() + _FRESH_FOR
-                self._trims.pop(model, None)
-            return style
+    async def prefix_style(self, route: str) -> PrefixStyle | None:
+        """None if the model does not continue partial text on this route."""
 
-    async def trims(self, model: str, style: Style) -> bool | None:
-        """Whether the chat template drops whitespace from the end of a partial answer, if that shows.
+        async def probe() -> PrefixStyle | None:
+            # A server that does not know the flags may refuse them, and yet continue without.
+            for flags in (True, False) if route == routes.CHAT else (False,):
+                fields: Json = {"prompt": f"{_QUESTION['content']}\n{_PREFIX}"}
+                if route == routes.CHAT:
+                    fields = continuing([_QUESTION, assistant(_PREFIX)], PrefixStyle(flags))
+                if sample := await self._sample(fields, route):
+                    said = sample.text or sample.reasoning  # a parser may take the prefix for reasoning
+                    echoes = said.startswith(_PREFIX)
+                    return PrefixStyle(flags, echoes) if echoes or said.startswith("am") else None
+            return None
 
-        It does if adding some leaves the prompt no longer. Raises Inconclusive.
-        """
-        async with self._locks[model]:
-            if model not in self._trims:
-                bare, padded = [
-                    (await self._ask(model, routes.CHAT, _PREFIX + tail, style.flags, count=True))[1]
-                    for tail in ("", " \n \n \n \n")
-                ]
-                self._trims[model] = bare == padded if bare else None
-            return self._trims[model]
+        return await self._once(route, probe)
 
-    async def _find_style(self, model: str, route: str) -> Style | None:
-        # A server that does not know the flags may refuse them, and yet continue without.
-        for flags in (True, False) if route == routes.CHAT else (False,):
-            text, _ = await self._ask(model, route, _PREFIX, flags)
-            if text is not None:
-                echoes = text.startswith(_PREFIX)
-                return Style(flags, echoes) if echoes or text.startswith("am") else None
-        return None
+    async def takes_token_ids(self) -> bool:
+        """Whether the engine streams token ids, and takes a prompt of them on its chat route."""
 
-    async def _ask(
-        self, model: str, route: str, prefix: str, flags: bool, *, count: bool = False
-    ) -> tuple[str | None, int]:
-        """The reply's text, or None if it was refused, and the prompt's length in tokens."""
-        body: dict[str, object] = {"model": model, "stream": True, "temperature": 0, "max_tokens": 3}
-        if route == routes.CHAT:
-            body["messages"] = [
-                {"role": "user", "content": _QUESTION},
-                {"role": "assistant", "content": prefix},
-            ]
-        else:
-            body["prompt"] = f"{_QUESTION}\n{prefix}"
-        if flags:
-            body |= {"continue_final_message": True, "add_generation_prompt": False}
-        if count:
-            body["stream_options"] = {"include_usage": True}
-        request, listener = Request(route, answer.dumps(body), model, streamed=True), _Listener()
-        ending = await self._run(Call(request=request, engine_model=model), listener)
-        if ending.kind not in ("done", "rejected"):
-            raise Inconclusive(ending)
-        return listener.answer.text if ending.kind == "done" else None, ending.input_tokens
+        async def probe() -> bool:
+            return await self._sample_ids(_PREFIX) is not None
 
+        return bool(await self._once("token_ids", probe))
 
-def settled(mode: Mode, provider: str, route: str) -> bool:
-    """Whether the setting or the engine's kind makes a probe needless."""
-    return mode != "auto" or (provider, route) in _BY_KIND
+    async def reasoning_style(self) -> ReasoningStyle | None:
+        """A style passes if an open think block goes on as reasoning, and a closed one as text."""
 
+        async def probe() -> ReasoningStyle | None:
+            styles = []
+            if await self.takes_token_ids():
+                styles += [ReasoningStyle("token_ids", tags) for tags in KNOWN_TAGS]
+            elif (prefix := await self.prefix_style(routes.CHAT)) and prefix.flags and not prefix.echoes:
+                raw = self.queries.provider.appends_prefix_raw
+                styles += (
+                    [ReasoningStyle("raw_prefix", t) for t in KNOWN_TAGS]
+                    if raw
+                    else [ReasoningStyle("fields")]
+                )
+            for style in styles:
+                opened = await self._sample_reasoning(style, _PREFIX, "")
+                if opened and opened.reasoning.startswith("am") and not opened.text:
+                    closed = await self._sample_reasoning(style, "I will repeat it.", _PREFIX)
+                    if closed and closed.text.startswith("am") and not closed.reasoning:
+                        return style
+            return None
 
-def declared(mode: Mode, provider: str, route: str) -> Style | None:
-    """How the engine continues, as far as that is known with no probe."""
-    if mode == "auto":
-        return _BY_KIND.get((provider, route))
-    return Style() if mode == "on" else None
+        return await self._once("reasoning", probe)
 
+    async def renders_reasoning(self, style: PrefixStyle) -> bool:
+        """Whether the template renders a partial answer's reasoning, which makes the prompt longer."""
 
-class _Listener:
-    def __init__(self) -> None:
-        self.answer = answer.Answer()
-        self.trailer: Callable[[], bytes] = bytes
+        async def probe() -> bool:
+            messages = assistant(_PREFIX), assistant(_PREFIX, "I will repeat it, word for word.")
+            bare, reasoned = [await self._prompt_tokens(message, style) for message in messages]
+            return 0 < bare < reasoned
 
-    def begin(self, head: Head) -> None:
-        pass
+        return bool(await self._once("renders_reasoning", probe))
 
-    def write(self, data: bytes, resume: Resume, tokens: int) -> None:
-        for _, event in sse.split(data):
-            self.answer.add(sse.payload(event))
+    async def keeps_grammar(self) -> bool:
+        """Whether a schema is enforced from the middle of the JSON on. Only then does the word end in Z."""
+
+        async def probe() -> bool:
+            if not (style := await self.prefix_style(routes.CHAT)):
+                return False
+            schema = {
+                "type": "object",
+                "properties": {"text": {"const": f"{_PREFIX}Z"}},
+                "required": ["text"],
+            }
+            grammar = {
+                "response_format": {"type": "json_schema", "json_schema": {"name": "probe", "schema": schema}}
+            }
+            sample = await self._sample(
+                continuing([_QUESTION, assistant(f'{{"text": "{_PREFIX}')], style) | grammar
+            )
+            return bool(sample and sample.text.startswith("Z"))
+
+        return bool(await self._once("keeps_grammar", probe))
+
+    async def trims(self, style: PrefixStyle) -> bool | None:
+        """Whether the template drops whitespace from the end of a partial answer, if that shows."""
+
+        async def probe() -> bool | None:
+            messages = assistant(_PREFIX), assistant(f"{_PREFIX} \n \n \n \n")
+            bare, padded = [await self._prompt_tokens(message, style) for message in messages]
+            return bare == padded if bare else None
+
+        return await self._once("trims", probe)
+
+    async def _once(self, name: str, probe: Callable[[], Awaitable[T]]) -> T:
+        async with self._locks.setdefault(name, asyncio.Lock()):
+            if name not in self._found or monotonic() >= self._found[name][1]:
+                self._found[name] = await probe(), math.inf if self._identified else monotonic() + _FRESH_FOR
+            found: T = self._found[name][0]
+            return found
+
+    async def _sample_reasoning(self, style: ReasoningStyle, reasoning: str, text: str) -> Sample | None:
+        if style.tags is None:
+            field = "content" if text else "reasoning_content"
+            return await self._sample(
+                continuing([_QUESTION, assistant(text, reasoning)], PrefixStyle(), field) | _THINKING
+            )
+        prefix = style.tags.around(reasoning, text)
+        if style.by == "token_ids":
+            return await self._sample_ids(prefix)
+        return await self._sample(continuing([_QUESTION, assistant(prefix)], PrefixStyle()) | _THINKING)
+
+    async def _sample_ids(self, prefix: str) -> Sample | None:
+        """Continues the prefix, given as token ids. None unless the engine says that it used them."""
+        queries = self.queries
+        fields: Json = {"messages": [_QUESTION], **_THINKING}
+        prompt = await self._once("prompt", lambda: queries.prompt_ids(routes.CHAT, self._request(fields)))
+        if not (prompt and (output := await queries.tokenize(prefix))):
+            return None
+        fields |= queries.provider.token_id_fields or {}
+        sample = await self._sample(fields | queries.provider.with_prompt_ids(prompt + output, chat=True))
+        return sample if sample and sample.prompt_ids == prompt + output else None
+
+    async def _prompt_tokens(self, message: Json, style: PrefixStyle) -> int:
+        sample = await self._sample(
+            continuing([_QUESTION, message], style) | {"stream_options": {"include_usage": True}}
+        )
+        return sample.prompt_tokens if sample else 0
+
+    async def _sample(self, fields: Json, route: str = routes.CHAT) -> Sample | None:
+        return await self.queries.sample(route, self._request(fields))
+
+    def _request(self, fields: Json) -> Json:
+        return {"model": self.queries.model, "stream": True, "temperature": 0, "max_tokens": 3} | fields

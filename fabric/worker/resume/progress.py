@@ -1,51 +1,100 @@
-"""How far a streamed chat or completions answer has got, and so how it could go on."""
+"""How far a streamed chat or completions answer has got, and so how it could be resumed."""
 
 from collections.abc import Iterator
-from typing import Any
 
-from fabric.jobs import Resume
-from fabric.protocol import answer, sse
-from fabric.protocol.answer import Choice, Chunk
-from fabric.protocol.params import RequestParams
+from fabric.jobs import Needs, Resume
+from fabric.protocol import sse
+from fabric.protocol.chat import ChatChoice, ChatChunk
+from fabric.protocol.json import Json, dumps, loads
+from fabric.protocol.params import RequestParams, has_media
 
-TEXTS = ("reasoning_content", "reasoning", "refusal", "content")
+REASONING_FIELDS = ("reasoning_content", "reasoning")
+TEXT_FIELDS = (*REASONING_FIELDS, "refusal", "content")
 """The fields of a delta that are pieces of a text."""
 
 _IDENTITY = ("id", "object", "created", "model", "system_fingerprint")
 
 
-class Progress:
-    """Follows the chunks of a job over all its attempts. It keeps no text."""
+def needs_of(params: RequestParams, chat_body: bytes, *, reasoning: bool, text: bool) -> Needs:
+    """What it takes to continue a chat answer that has reasoning, text or both. Empty if nothing will do."""
+    if not (params.continuable and params.chat) or (text and params.grammar == "other"):
+        return ()
+    needs: Needs = ("reasoning",) if reasoning else ("text",)
+    if reasoning and has_media(chat_body):
+        needs += ("media",)
+    return (*needs, "json") if text and params.grammar else needs
 
-    def __init__(self, ask: RequestParams) -> None:
-        self.ask = ask
+
+class GrowingText:
+    """The reasoning or the text of an answer."""
+
+    __slots__ = ("_checkpointed", "begun", "pieces")
+
+    def __init__(self) -> None:
+        self.pieces: list[str] = []
+        """Those since the last checkpoint."""
+        self.begun = False
+        """Whether it has more than whitespace, such as the line breaks of an empty think block."""
+        self._checkpointed: list[str] = []
+
+    def __str__(self) -> str:
+        return "".join([*self._checkpointed, *self.pieces])
+
+    def add(self, piece: str) -> None:
+        self.pieces.append(piece)
+        self.begun = self.begun or not piece.isspace()
+
+    def checkpoint(self) -> str:
+        """What was added since the last checkpoint."""
+        self._checkpointed.append("".join(self.pieces))
+        self.pieces.clear()
+        return self._checkpointed[-1]
+
+
+class ChatProgress:
+    """Follows the chunks of a job over all its attempts."""
+
+    def __init__(self, params: RequestParams, body: bytes) -> None:
+        self.params, self._body = params, body
         self.resume: Resume = "restart"
-        self.plain = ask.continuable
-        """Whether all of it can be continued."""
+        self.needs: Needs = ()
+        self.plain = params.continuable and not params.grammar
+        """Whether all of it is unconstrained `content`, which `Resume` alone can describe."""
+        self.reasoning, self.text = GrowingText(), GrowingText()
+        self.reasoning_fields: tuple[str, ...] = ()
+        """The names under which the reader gets reasoning. Engines differ, and some send both."""
         self.tokens = 0
-        """The engine's running count where it gives one, and otherwise one for each content event."""
+        """The engine's running count where it gives one, and otherwise one for each event with output."""
         self.input_tokens = 0
+        self.calls_tools = False
         self.closed = False
         """Whether `[DONE]` has been seen."""
         self.open: set[int] = set()
         self.ended: set[int] = set()
         """This and `open` are the choices with and without a finish reason."""
-        self._repeatable = ask.repeatable
-        self._calls_tools = False
+        self.repeatable = params.repeatable
+        self._reasoning_then_text = True
+        self._phase: tuple[bool, bool] | None = None
         self._has_usage = False
         self._first = b"{}"
-        self._steady_until = 0
+        self._first_checkpointed = False
+        # The fast path: until this many tokens, one more piece under this field changes only the count.
+        self._steady_until, self._steady_field, self._steady_pieces = 0, "content", self.text.pieces
 
-    def add(self, chunk: Chunk, payload: bytes) -> int:
-        """Takes the next chunk, and returns how many content events it holds."""
+    @property
+    def continuable(self) -> bool:
+        return self.plain or bool(self.needs)
+
+    def add(self, chunk: ChatChunk, payload: bytes) -> int:
+        """Takes the next chunk, and returns how many of its choices have output."""
         choices = chunk.choices or ()
         if self.tokens + 1 < self._steady_until and len(choices) == 1 and not chunk.usage:
-            # One more piece of the only text changes nothing but the count.
             choice = choices[0]
             delta = choice.delta
             if delta and len(delta) == 1 and not choice.finish_reason:
-                content = delta.get("content")
-                if content and type(content) is str:
+                piece = delta.get(self._steady_field)
+                if piece and type(piece) is str:
+                    self._steady_pieces.append(piece)
                     self.tokens += 1
                     return 1
 
@@ -63,21 +112,32 @@ class Progress:
 
     def add_unreadable(self) -> None:
         """Takes output that nothing can be built on."""
-        self.plain = self._repeatable = False
+        self.plain = self.repeatable = self._reasoning_then_text = False
         self.assess()
 
     def assess(self) -> None:
-        ask = self.ask
+        params = self.params
         # A tool call's events outnumber its tokens, so they cannot show that the limit was reached.
-        limit = ask.limit * ask.choices if ask.limit and not self._calls_tools else 2**63
+        limit = params.limit * params.choices if params.limit and not self.calls_tools else 2**63
         # The first event of an echo may be the prompt alone.
-        if len(self.ended) >= ask.choices or self.tokens - ask.echo >= limit or self.closed:
+        if len(self.ended) >= params.choices or self.tokens - params.echo >= limit or self.closed:
             self.resume = "finished"
         elif self.plain:
-            self.resume = "either" if self._repeatable else "continue"
+            self.resume = "either" if self.repeatable else "continue"
         else:
-            self.resume = "replay" if self._repeatable else "never"
-        self._steady_until = limit if ask.choices == 1 else 0
+            self.resume = "replay" if self.repeatable else "never"
+
+        phase = self.reasoning.begun, self.text.begun
+        if self.plain or not self._reasoning_then_text:
+            self.needs = ()
+        elif phase != self._phase:
+            self.needs = needs_of(params, self._body, reasoning=phase[0], text=phase[1])
+            self._phase = phase
+        if self.text.begun:
+            self._steady_field, self._steady_pieces = "content", self.text.pieces
+        elif self.reasoning.begun:
+            self._steady_field, self._steady_pieces = self.reasoning_fields[0], self.reasoning.pieces
+        self._steady_until = limit if params.choices == 1 and any(phase) else 0
 
     def close(self) -> bool:
         """Takes `[DONE]`, if the answer is whole. An engine that ignores `n` has fewer choices."""
@@ -86,27 +146,43 @@ class Progress:
             self.resume = "finished"
         return self.closed
 
-    def identity(self) -> dict[str, Any]:
+    def first_chunk(self) -> Json:
+        first: Json = loads(self._first)
+        return first
+
+    def identity(self) -> Json:
         """The fields that every chunk of the answer shares."""
-        first = answer.loads(self._first)
+        first = self.first_chunk()
         return {name: first[name] for name in _IDENTITY if name in first}
 
-    def closing(self) -> bytes:
+    def checkpoint(self) -> bytes:
+        """Events that stand for all that was added since the last checkpoint. Needs `continuable`."""
+        reasoning, text = self.reasoning.checkpoint(), self.text.checkpoint()
+        choice: Json = {"text": text}
+        if self.params.chat:
+            choice = {"delta": dict.fromkeys(self.reasoning_fields, reasoning) | {"content": text}}
+        if self._first_checkpointed:
+            return sse.encode(dumps({"choices": [choice]}))
+        self._first_checkpointed = True
+        choice["logprobs"] = {"text_offset": text_offsets(self.first_chunk()["choices"][0])[:1]}
+        return sse.encode(dumps(self.identity() | {"choices": [choice]}))
+
+    def trailer(self) -> bytes:
         """The events that a finished answer still lacks."""
         if self.closed:
             return b""
         chunks = [self.identity() | fields for fields in self._missing()]
-        return b"".join(map(sse.encode, [*map(answer.dumps, chunks), sse.DONE]))
+        return b"".join(map(sse.encode, [*map(dumps, chunks), sse.DONE]))
 
-    def _missing(self) -> Iterator[dict[str, Any]]:
-        nothing: dict[str, Any] = {"delta": {}} if self.ask.chat else {"text": ""}
+    def _missing(self) -> Iterator[Json]:
+        nothing: Json = {"delta": {}} if self.params.chat else {"text": ""}
         for index in sorted(self.open):
             yield {"choices": [{"index": index, **nothing, "finish_reason": "length"}]}
-        if self.ask.wants_usage and not self._has_usage:
+        if self.params.wants_usage and not self._has_usage:
             counts = {"prompt_tokens": self.input_tokens, "completion_tokens": self.tokens}
             yield {"choices": [], "usage": counts | {"total_tokens": sum(counts.values())}}
 
-    def _add_choice(self, choice: Choice) -> bool:
+    def _add_choice(self, choice: ChatChoice) -> bool:
         index, parts = choice.index or 0, choice.parts
         if choice.finish_reason:
             self.ended.add(index)
@@ -114,31 +190,49 @@ class Progress:
         elif index not in self.ended:
             self.open.add(index)
 
-        spoke = False
+        has_output = False
         for name, value in parts.items():
             if not value or name == "role":
                 continue
-            if name in TEXTS and isinstance(value, str):
+            if name in TEXT_FIELDS and isinstance(value, str):
                 self.plain &= name == "content"
+                self._reasoning_then_text &= name != "refusal"
             elif name == "tool_calls":
-                self.plain, self._calls_tools = False, True
-                self._repeatable &= isinstance(value, list) and all(map(_is_call_piece, value))
-            elif name in (*TEXTS, "audio", "function_call") or not _annotates(parts):
-                self.plain = self._repeatable = False
+                self.plain, self._reasoning_then_text, self.calls_tools = False, False, True
+                self.repeatable &= isinstance(value, list) and all(map(_is_call_delta, value))
+            elif name in (*TEXT_FIELDS, "audio", "function_call") or not _annotates(parts):
+                self.plain = self.repeatable = self._reasoning_then_text = False
             else:
                 continue
-            spoke = True
-        return spoke
+            has_output = True
+        if has_output and not index:
+            self._add_texts(parts)
+        return has_output
+
+    def _add_texts(self, parts: Json) -> None:
+        if fields := tuple(name for name in REASONING_FIELDS if parts.get(name) and type(parts[name]) is str):
+            self._reasoning_then_text &= not self.text.begun
+            self.reasoning_fields = self.reasoning_fields or fields
+            self.reasoning.add(parts[fields[0]])
+        if (text := parts.get("content")) and type(text) is str:
+            self.text.add(text)
 
 
-def _annotates(parts: dict[str, Any]) -> bool:
-    """Whether a field that nobody has heard of is only a note on something known beside it."""
-    return any(parts.get(name) for name in (*TEXTS, "tool_calls", "role"))
+def text_offsets(choice: Json) -> list[int]:
+    """Where in the answer each token of a completions chunk starts, if logprobs were asked for."""
+    logprobs = choice.get("logprobs")
+    offsets = logprobs.get("text_offset") if isinstance(logprobs, dict) else None
+    return offsets if isinstance(offsets, list) and all(isinstance(at, int) for at in offsets) else []
 
 
-def _is_call_piece(piece: object) -> bool:
-    """Whether a replay could be checked against it."""
-    if not isinstance(piece, dict) or not isinstance(piece.get("index"), int):
+def _annotates(parts: Json) -> bool:
+    """Whether an unknown field of this delta is only a note on a known one beside it."""
+    return any(parts.get(name) for name in (*TEXT_FIELDS, "tool_calls", "role"))
+
+
+def _is_call_delta(delta: object) -> bool:
+    """Whether this entry of `tool_calls` has the usual shape, so that a replay can be checked against it."""
+    if not isinstance(delta, dict) or not isinstance(delta.get("index"), int):
         return False
-    function = piece.get("function") or {}
+    function = delta.get("function") or {}
     return isinstance(function, dict) and all(isinstance(text or "", str) for text in function.values())

@@ -162,7 +162,8 @@ class Engine:
             return await self._translate(call, sink, translation)
         result = await self._send(call, sink)
         if translation and _lacks_route(result) and await self._confirm_missing(call):
-            if (result := await self._translate(call, sink, translation)).kind == "done":
+            result = await self._translate(call, sink, translation)
+            if result.kind == "done":  # or the 404 may have been about the model
                 self._missing_routes[request.route] = self._discovery.restarts
         return result
 

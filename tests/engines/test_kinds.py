@@ -33,7 +33,7 @@ async def start():
 
 
 async def through_cuts(pairs, route, body, cuts, **call):
-    """Runs attempts on the engines in turn, each but the last cut after so many tokens. Gives all their output."""
+    """Runs attempts on the engines in turn, each but the last cut after so many tokens."""
     stream, delivered = b"", b""
     for number, after in enumerate([*cuts, None]):
         simulated, engine = pairs[number % len(pairs)]
@@ -97,10 +97,7 @@ async def test_by_token_ids_every_cut_gives_exactly_the_unbroken_answer(start, s
         tokens = pair[0].stats().tokens
         stream, last = await through_cuts([pair], routes.CHAT, body, [after])
         assert final_message("chat", stream) == final_message("chat", unbroken), after
-        assert last.ending.output_tokens == usage["completion_tokens"], (
-            after,
-            [c["choices"] for c in payloads(stream)],
-        )
+        assert last.ending.output_tokens == usage["completion_tokens"], after
         assert pair[0].stats().tokens - tokens < usage["completion_tokens"] + 12, "it was replayed"
 
 

@@ -98,12 +98,9 @@ class Continuations:
 
     async def _by_token_ids(self, ids: list[int]) -> ContinuationRequest | None:
         """The first engine's own tokens. No template or tokenizer is asked to reproduce them."""
-        if not await self._probes.takes_token_ids():
+        if not (await self._probes.takes_token_ids() and (aligned := await self._align(ids))):
             return None
-        if not (
-            (aligned := await self._align(ids))
-            and (prompt := await self._queries.prompt_ids(self._route, self._request))
-        ):
+        if not (prompt := await self._queries.prompt_ids(self._route, self._request)):
             return None
         style = await self._probes.reasoning_style() if self._reasons else None
         ids, undelivered = aligned

@@ -9,6 +9,7 @@ from fabric.protocol import sse
 from fabric.worker.engine.engine import Engine
 from tests.engines.wire import answer_in, attempt, chat
 from tests.support.engines import LlamaServer, Ollama
+from tests.support.model import chat_tuned, skip_unless_chat_tuned
 
 pytestmark = pytest.mark.real
 
@@ -57,8 +58,9 @@ def assert_one_answer(client, fault, **body):
 
     assert result.attempts == 2
     assert "".join(chunk.text for chunk in chunks) == result.text == expected.text
-    assert PASSAGE.startswith(result.text)
-    assert len(result.text) > len(PASSAGE) / 2
+    if chat_tuned():
+        assert PASSAGE.startswith(result.text)
+        assert len(result.text) > len(PASSAGE) / 2
     assert result.finish_reason == expected.finish_reason
     assert result.usage.output_tokens == expected.usage.output_tokens
     assert len({chunk.raw["id"] for chunk in chunks}) == 1
@@ -89,12 +91,13 @@ def test_a_sampled_answer_that_cannot_be_continued_is_interrupted(rig, client):
         read(client, kill, chunks, model=Ollama.closed_model, max_tokens=100, **SAMPLED)
     text = interruption.value.text
     assert text == "".join(chunk.text for chunk in chunks)
-    assert PASSAGE.startswith(text)
     assert 0 < len(text) < len(PASSAGE)
+    assert PASSAGE.startswith(text) or not chat_tuned()
 
 
 @pytest.mark.parametrize("fixture", ["ollama", "llama_server"])
-async def test_a_seam_after_a_space_or_a_line_break_neither_doubles_nor_drops_it(request, fixture):
+async def test_a_cut_after_a_space_or_a_line_break_neither_doubles_nor_drops_it(request, fixture):
+    skip_unless_chat_tuned()
     server, example = request.getfixturevalue(fixture), "Bus 7 is late.\nBus 9 is full.\nWait at gate 2."
     messages = [
         {"role": "user", "content": f"Repeat exactly:\n{example}"},

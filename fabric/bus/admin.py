@@ -1,66 +1,87 @@
-"""The scripts that look into a shard's fleet and steer it."""
+"""What an operator does in a shard: look at its fleet, drain workers, and change its settings."""
 
 from collections.abc import Mapping
-from typing import Any
 
 import msgspec
 
-from fabric.bus.schema import JSON_SETTINGS
+from fabric.bus.bus import Bus
+from fabric.bus.schema.layout import JSON_SETTINGS, AdvertisedProfile
+from fabric.bus.schema.records import ModelRecord, PoolRecord, WorkerRecord
 from fabric.bus.scripts import Script
 from fabric.bus.shard import Shard, encode
 from fabric.bus.versions import OLDEST_COMPATIBLE, SCRIPT_VERSION
 from fabric.errors import InvalidRequest
 from fabric.fleet import PoolStatus, ShardSettings, ShardStatus, WorkerStatus
 
-_CATALOG, _SURVEY, _DRAIN, _CONFIGURE = map(Script, ("catalog", "survey", "drain", "configure"))
+_CATALOG, _SNAPSHOT, _DRAIN, _CONFIGURE = map(Script, ("catalog", "snapshot", "drain", "configure"))
+
+Known = ModelRecord
 
 
-class Known(msgspec.Struct):
-    """When a worker last offered a model, and the routes that any has offered it on."""
-
-    seen: int
-    routes: dict[str, bool]
-
-
-async def catalog(shard: Shard) -> tuple[dict[str, Known], list[int]]:
+async def catalog(shard: Shard) -> tuple[dict[str, ModelRecord], list[int]]:
     """The models that the shard knows and, from shard 0, the other shards."""
-    models, shards = await shard.run(_CATALOG, {})
-    records = zip(models[::2], models[1::2], strict=True)
-    return {name.decode(): msgspec.json.decode(r, type=Known) for name, r in records}, sorted(
-        map(int, shards)
-    )
+    stored, shards = await shard.run(_CATALOG, {})
+    models = {
+        name.decode(): model
+        for name, record in zip(stored[::2], stored[1::2], strict=True)
+        if (model := shard.decode(_model, record))
+    }
+    return models, sorted(map(int, shards))
+
+
+async def unlist_if_retired(bus: Bus, number: int) -> None:
+    """Takes a shard off shard 0's list if it has no workers, no known models, and no jobs, even kept ones.
+
+    A worker that joins it later lists it again.
+    """
+    shard, first = bus.shard(number), bus.shard(0)
+    if not await shard.link.call("EXISTS", *map(shard.key, ("workers", "models", "due", "kept"))):
+        await first.link.call("SREM", first.key("shards"), number)
 
 
 async def survey(shard: Shard) -> tuple[ShardStatus, list[WorkerStatus]]:
-    workers, pools, settings, info = await shard.run(_SURVEY, {})
+    """A snapshot of the shard and its live workers."""
+    stored_workers, stored_pools, shard_hash, info = await shard.run(_SNAPSHOT, {})
     server = dict(line.split(":", 1) for line in info.decode().splitlines() if ":" in line)
+    pools = (shard.decode(_pool, *fields) for fields in sorted(stored_pools))
     status = ShardStatus(
         number=shard.number,
-        settings=_settings(settings),
-        pools=tuple(pool for fields in sorted(pools) if (pool := _pool(*fields)).queued or pool.running),
+        settings=shard.decode(_settings, shard_hash) or ShardSettings(),
+        pools=tuple(pool for pool in pools if pool and (pool.queued or pool.running)),
         eviction_policy=server.get("maxmemory_policy"),
         append_only=server["aof_enabled"] == "1" if "aof_enabled" in server else None,
         used_memory=int(server["used_memory"]) if "used_memory" in server else None,
         max_memory=int(server["maxmemory"]) if "maxmemory" in server else None,
     )
-    return status, [_worker(shard.number, *map(msgspec.json.decode, records)) for records in workers]
+    workers = (shard.decode(_worker, shard.number, *fields) for fields in stored_workers)
+    return status, [worker for worker in workers if worker]
 
 
-def _pool(needs: bytes, counts: bytes, workers: int) -> PoolStatus:
-    model, route, *requires = msgspec.json.decode(needs)
-    return PoolStatus(
-        model=model, route=route, requires=tuple(requires), workers=workers, **msgspec.json.decode(counts)
+def _model(record: bytes) -> ModelRecord:
+    return msgspec.json.decode(record, type=ModelRecord)
+
+
+def _pool(pool_id: bytes, record: bytes, workers: int) -> PoolStatus:
+    model, route, *requires = msgspec.json.decode(pool_id)
+    counts = msgspec.structs.asdict(msgspec.json.decode(record, type=PoolRecord))
+    return PoolStatus(model=model, route=route, requires=tuple(requires), workers=workers, **counts)
+
+
+def _worker(shard: int, record: bytes, profile: bytes) -> WorkerStatus:
+    worker = msgspec.json.decode(record, type=WorkerRecord)
+    return WorkerStatus(
+        **msgspec.structs.asdict(msgspec.json.decode(profile, type=AdvertisedProfile)),
+        id=worker.id,
+        shard=shard,
+        state="draining" if worker.drained else worker.state,
+        running=worker.running,
+        requests=worker.requests,
+        succeeded=worker.succeeded,
+        failed=worker.failed,
+        mean_seconds=worker.seconds / max(1, worker.succeeded + worker.failed),
+        tokens=worker.tokens,
+        pace=worker.pace,
     )
-
-
-def _worker(shard: int, card: dict[str, Any], profile: dict[str, Any]) -> WorkerStatus:
-    derived = {
-        "shard": shard,
-        "state": "draining" if card.get("drained") else card["state"],
-        "mean_seconds": card["seconds"] / max(1, card["succeeded"] + card["failed"]),
-        "pace": card.get("pace"),
-    }
-    return msgspec.convert(card | profile | derived, WorkerStatus)
 
 
 async def drain(shard: Shard, worker: str, drained: bool) -> int:

@@ -1,7 +1,6 @@
-"""Gateway keys. Redis holds only their digests, all in one hash that an ACL can fence off.
+"""The gateway's API keys. Redis holds only their digests, under a hash tag that an ACL can fence off.
 
-`key:DIGEST` is a key's settings and `name:NAME` its digest. `salt` is written with the first key and
-never removed, so it also records that this fabric needs keys.
+`GATEWAY_KEYS` in schema/layout.py says what is stored.
 """
 
 import hashlib
@@ -14,11 +13,13 @@ import msgspec
 from msgspec import Meta, Struct
 
 from fabric.bus import Bus
+from fabric.bus.schema.layout import GATEWAY_KEYS
 from fabric.bus.scripts import Script
 from fabric.errors import InvalidRequest
 from fabric.jobs import JobOptions, Name, Seconds
 
 _TAG = "{keys}"
+_REVOKE_RECEIPT_MS = 600_000  # far longer than a call is retried for
 _CREATE, _REVOKE, _SPEND = Script("create_key"), Script("revoke_key"), Script("spend_request")
 
 Limit = Annotated[int, Meta(ge=1, le=10**9)]
@@ -74,19 +75,20 @@ class Lookup(NamedTuple):
 class ApiKeys:
     def __init__(self, bus: Bus) -> None:
         self._bus = bus
-        self._table = f"{bus.prefix}{_TAG}:table"
+        self._table = self._key("table")
 
     async def create(self, key: ApiKey) -> str:
         """Stores the key and returns its secret, which cannot be had again."""
         key.check()
         secret = f"fk-{secrets.token_urlsafe(32)}"
         args = (key.name, digest(secret), msgspec.json.encode(key), secrets.token_hex(32))
-        if not await self._bus.link(_TAG).run(_CREATE, [self._table], args):
+        if await self._bus.link(_TAG).run(_CREATE, [self._table], args) == b"name_taken":
             raise InvalidRequest(f"There is a key named {key.name!r}. Revoke it, or choose another name")
         return secret
 
     async def revoke(self, name: str) -> None:
-        if not (name.isprintable() and await self._bus.link(_TAG).run(_REVOKE, [self._table], [name])):
+        keys, args = [self._table, self._receipt()], (name, _REVOKE_RECEIPT_MS)
+        if not name.isprintable() or await self._bus.link(_TAG).run(_REVOKE, keys, args) == b"unknown":
             raise InvalidRequest(f"There is no key named {name!r}. `fabric keys list` shows them")
 
     async def all(self) -> list[ApiKey]:
@@ -101,9 +103,16 @@ class ApiKeys:
 
     async def spend(self, name: str, limit: int, window: float = 60) -> float:
         """Counts one request and returns 0, or else the seconds until the key may make another."""
-        recent = f"{self._bus.prefix}{_TAG}:recent:{name}"
-        wait: int = await self._bus.link(_TAG).run(_SPEND, [recent], [limit, round(window * 1000)])
+        keys = [self._key("recent", name), self._receipt()]
+        wait: int = await self._bus.link(_TAG).run(_SPEND, keys, [limit, round(window * 1000)])
         return wait / 1000
+
+    def _receipt(self) -> str:
+        """A key for one call to leave behind, so that it counts once if it is sent again."""
+        return self._key("receipt", secrets.token_hex(8))
+
+    def _key(self, name: str, suffix: str = "") -> str:
+        return f"{self._bus.prefix}{_TAG}:{GATEWAY_KEYS[name].stem}{suffix}"
 
 
 def options_from_text(texts: Mapping[str, str]) -> JobOptions:

@@ -1,4 +1,4 @@
-"""The scripts of a worker."""
+"""What a worker does in its shard: send heartbeats, start attempts, flush their output, and leave."""
 
 import itertools
 from collections.abc import Iterable, Sequence
@@ -8,6 +8,7 @@ import msgspec
 
 from fabric.bus import producer
 from fabric.bus.schema import Assignment, AttemptInfo, Command, InlineJob, Update
+from fabric.bus.schema.layout import AdvertisedProfile
 from fabric.bus.scripts import Script
 from fabric.bus.shard import Shard, encode
 from fabric.bus.versions import SCRIPT_VERSION, package_version
@@ -17,59 +18,66 @@ from fabric.jobs import Checkpoint, Delivered
 _HEARTBEAT, _START, _FLUSH, _DEPART = map(Script, ("heartbeat", "start", "flush", "depart"))
 
 REFUSED = -1
+"""In place of a size, from `flush`: the attempt may no longer write."""
+
 _PAGE = 1 << 19
 
 orders = msgspec.msgpack.Decoder(list[Command]).decode
 _checkpoint = msgspec.json.Decoder(Checkpoint).decode
-_circumstances = msgspec.json.Decoder(AttemptInfo).decode
+_attempt_info = msgspec.json.Decoder(AttemptInfo).decode
 
 
 class Heartbeat(msgspec.Struct, omit_defaults=True):
     worker: str
     lifetime: int
+    """Milliseconds after which the worker counts as dead, unless it sends another."""
     state: WorkerState
     tokens: int
     pace: float | None = None
 
 
-async def heartbeat(shard: Shard, pulse: Heartbeat, profile: Profile | None) -> dict[str, str] | None:
+async def heartbeat(shard: Shard, beat: Heartbeat, profile: Profile | None) -> dict[str, str] | None:
     """The jobs that the worker should be running, by attempt; None if the shard needs its profile."""
-    running = await shard.run(_HEARTBEAT, pulse, *([_advertisement(profile)] if profile else []))
-    if running is None:
+    running = await shard.run(_HEARTBEAT, beat, *([_advertisement(profile)] if profile else []))
+    if running == b"unregistered":
         return None
     return {attempt.decode(): job.decode() for job, attempt in zip(running[::2], running[1::2], strict=True)}
 
 
 def _advertisement(profile: Profile) -> bytes:
-    versions = {"version": package_version(), "script_version": SCRIPT_VERSION}
-    return encode(msgspec.structs.asdict(profile) | versions)
+    fields = msgspec.structs.asdict(profile)
+    return encode(AdvertisedProfile(**fields, version=package_version(), script_version=SCRIPT_VERSION))
 
 
 async def start(shard: Shard, worker: str, attempts: Sequence[tuple[str, str]]) -> list[Assignment | None]:
     """For each (job, attempt), what to run, or None if it is not this worker's to run now."""
     replies = await shard.run(_START, {"worker": worker, "attempts": attempts})
-    return [r and Assignment(producer.decode_spec(r[0]), _circumstances(r[1]), r[2], r[3]) for r in replies]
+    return [reply and shard.decode(_assignment, *reply) for reply in replies]
 
 
-def assignment(brief: InlineJob) -> Assignment:
-    """What `start` would have answered."""
-    now = brief.submitted / 1000
-    circumstances = AttemptInfo(submitted=now, waited=0, began=now, base=0)
-    return Assignment(producer.decode_spec(brief.spec), circumstances, brief.body, b"")
+def _assignment(spec: bytes, info: bytes, body: bytes | None, handoff: bytes) -> Assignment:
+    return Assignment(producer.decode_spec(spec), _attempt_info(info), body, handoff)
+
+
+def assignment(job: InlineJob) -> Assignment:
+    """What `start` would have answered for a job that came in its command."""
+    now = job.submitted / 1000
+    info = AttemptInfo(submitted=now, waited=0, began=now, base=0)
+    return Assignment(producer.decode_spec(job.spec), info, job.body, b"")
 
 
 async def delivered(shard: Shard, job: str, info: AttemptInfo) -> Delivered | None:
     """What earlier attempts wrote, or None if it is gone. It may be large, so no script reads it."""
     if not info.base:
         return Delivered()
-    record = await shard.link.call("HGETALL", f"{shard.prefix}job:{job}", expect=info.base // 16)
+    record = await shard.link.call("HGETALL", shard.key("job", job), expect=info.base // 16)
     fields = dict(zip(record[::2], record[1::2], strict=True))
     checkpoints, offset = list[Checkpoint](), 0
     while (stored := fields.get(b"checkpoint:%d" % offset)) and offset < info.base:
         checkpoints.append(checkpoint := _checkpoint(stored))
         offset = checkpoint.end
 
-    stream, parts, token_ids = f"{shard.prefix}out:{job}", list[bytes](), list[bytes]()
+    stream, parts, token_ids = shard.key("output", job), list[bytes](), list[bytes]()
     while offset < info.base:
         # An entry's id is the offset of its end, so a single entry may reach past the page.
         page = ("XRANGE", stream, offset + 1, min(offset + _PAGE, info.base))
@@ -89,9 +97,10 @@ async def delivered(shard: Shard, job: str, info: AttemptInfo) -> Delivered | No
 async def flush(shard: Shard, worker: str, updates: Sequence[Update]) -> dict[int, int]:
     """By index, those that were not applied: the size that the server has, or REFUSED."""
     fields: Iterable[Any] = itertools.chain.from_iterable(updates)
-    return dict(await shard.run(_FLUSH, {"worker": worker}, *fields))
+    unapplied = await shard.run(_FLUSH, {"worker": worker}, *fields)
+    return {index: REFUSED if word == b"refused" else size[0] for index, word, *size in unapplied}
 
 
 async def depart(shard: Shard, worker: str) -> None:
-    while not await shard.run(_DEPART, {"worker": worker}):
+    while await shard.run(_DEPART, {"worker": worker}) == b"more":
         pass

@@ -1,4 +1,4 @@
-"""How shards and jobs are named. The keys inside a shard are described where they are used, in lua/lib/."""
+"""How shards and jobs are named. The keys inside a shard are in schema/layout.py."""
 
 import binascii
 import functools

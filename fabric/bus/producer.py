@@ -1,4 +1,4 @@
-"""The scripts of those who submit and read jobs."""
+"""What a client does in a shard: submit, read, cancel and inspect jobs."""
 
 import itertools
 from collections.abc import Sequence
@@ -7,6 +7,7 @@ from typing import Any, Literal, NamedTuple
 import msgspec
 
 from fabric.bus.batcher import MAX_ITEMS
+from fabric.bus.errors import ScriptError
 from fabric.bus.schema import Admission, Delivery, Position, Progress, Reading, Spec, Submission
 from fabric.bus.scripts import Script
 from fabric.bus.shard import Shard, encode
@@ -32,15 +33,25 @@ class Record(NamedTuple):
 async def submit(
     shard: Shard, inbox: str, jobs: Sequence[Submission], replicas: int = 0
 ) -> list[tuple[Admission, str]]:
-    """For each job, whether it was let in, and the id that it goes by."""
-    blobs = [blob for job, spec, body in jobs for blob in (job, encode(spec), body)]
-    replies = await shard.run(_SUBMIT, {"inbox": inbox}, *blobs, replicas=replicas)
+    """For each job, whether it was admitted, and its id, which is an earlier job's if it joined that."""
+
+    async def send(batch: Sequence[Submission]) -> Any:
+        blobs = [blob for job, spec, body in batch for blob in (job, encode(spec), body)]
+        return await shard.run(_SUBMIT, {"inbox": inbox}, *blobs, replicas=replicas)
+
+    replies = await send(jobs)
+    if failed := [index for index, (word, _) in enumerate(replies) if word == b"error"]:
+        # The shard has been repaired since, so a damaged record is no longer in their way.
+        for index, reply in zip(failed, await send([jobs[index] for index in failed]), strict=True):
+            if reply[0] == b"error":
+                raise ScriptError("Redis could not store a job. The log has the script's error.")
+            replies[index] = reply
     return [(word.decode(), job.decode()) for word, job in replies]
 
 
 async def read(shard: Shard, inbox: str | None, positions: Sequence[Position]) -> list[Reading]:
     params = {"reads": positions} | ({"inbox": inbox} if inbox else {})
-    return [_reading(*reply) for reply in await shard.run(_READ, params)]
+    return [shard.decode(_reading, *reply) or Reading("missing") for reply in await shard.run(_READ, params)]
 
 
 def _reading(verdict: bytes, *found: Any) -> Reading:
@@ -59,12 +70,13 @@ def _reading(verdict: bytes, *found: Any) -> Reading:
 
 
 async def leave(shard: Shard, inbox: str, leaves: Sequence[tuple[str, str, bool, bool]]) -> None:
+    """Each of `leaves` has the fields of a `Leave`."""
     await shard.run(_LEAVE, {"inbox": inbox, "leaves": leaves})
 
 
 async def sweep(shard: Shard, worker: str | None = None) -> bool:
     """Returns whether work is left for another call."""
-    return bool(await shard.run(_SWEEP, {"worker": worker} if worker else {}))
+    return bool(await shard.run(_SWEEP, {"worker": worker} if worker else {}) == b"more")
 
 
 async def cancel(shard: Shard, job: str, reason: str) -> None:
@@ -78,7 +90,7 @@ async def forget(shard: Shard, jobs: Sequence[str]) -> list[None]:
 
 async def inspect(shard: Shard, job: str) -> Record | None:
     found, _ = await shard.run(_INSPECT, {"jobs": [job]})
-    return _record(*found[0]) if found else None
+    return shard.decode(_record, *found[0]) if found else None
 
 
 async def search(
@@ -88,15 +100,16 @@ async def search(
     records: list[Record] = []
     for first in itertools.count(0, MAX_ITEMS):
         found, seen = await shard.run(_INSPECT, {"index": index, "first": first, "count": MAX_ITEMS})
-        records += (r for fields in found if state in (None, (r := _record(*fields)).progress.phase))
+        page = (shard.decode(_record, *fields) for fields in found)
+        records += (record for record in page if record and state in (None, record.progress.phase))
         if len(records) >= limit or seen < MAX_ITEMS:
             break
     return records
 
 
-async def has_key(shard: Shard, once: str) -> bool:
+async def has_key(shard: Shard, idempotency_hash: str) -> bool:
     """Whether an idempotency key stands for a job of this shard."""
-    return bool(await shard.link.call("EXISTS", f"{shard.prefix}once:{once}"))
+    return bool(await shard.link.call("EXISTS", shard.key("idempotency", idempotency_hash)))
 
 
 async def engine_of_response(shard: Shard, response: str) -> str | None:

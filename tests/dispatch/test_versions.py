@@ -5,11 +5,12 @@ from importlib import metadata
 
 import pytest
 
-from fabric.bus import admin, consumer, producer, scripts
+from fabric.bus import admin, consumer, producer, scripts, versions
 from fabric.bus.versions import SCRIPT_VERSION, UpgradeRequired
 from fabric.cli import status
+from fabric.core.session import Session
 from fabric.errors import BusUnavailable, InvalidRequest
-from tests.support.stage import Stage, submission
+from tests.support.stage import submission
 
 SETTINGS_OF_0_1_0 = {
     "policy",
@@ -28,9 +29,9 @@ async def test_an_outdated_process_is_told_to_upgrade_and_writes_nothing(rig, st
     redis, anchor = rig.redis.client, f"{stage.shard.prefix}shard"
     redis.hset(anchor, "min_version", SCRIPT_VERSION + 1)
     before = {key: redis.dump(key) for key in redis.keys("*")}
-    async with Stage(rig.url) as newcomer:
+    async with Session(rig.url) as newcomer:
         for call in (
-            producer.submit(newcomer.shard, "", [submission()]),
+            producer.submit(newcomer.bus.shard(0), "", [submission()]),
             producer.submit(stage.shard, "", [submission()]),
             worker.flush(job, attempt, 0, b"text"),
             worker.jobs(),
@@ -60,7 +61,7 @@ async def test_an_operator_sets_the_minimum_no_higher_than_their_own_version(rig
 
 
 async def test_a_release_that_needs_it_raises_the_minimum_itself(stage, monkeypatch):
-    monkeypatch.setattr(scripts, "OLDEST_COMPATIBLE", SCRIPT_VERSION)
+    monkeypatch.setattr(versions, "OLDEST_COMPATIBLE", SCRIPT_VERSION)
     await stage.shard.run(scripts.Script("sweep"), {})
     assert (await stage.caller.configure()).min_version == SCRIPT_VERSION
 
@@ -72,7 +73,7 @@ async def test_settings_stay_readable_to_earlier_and_later_releases(rig, stage):
     assert json.loads(redis.hget(anchor, "settings")).keys() == SETTINGS_OF_0_1_0
     redis.hset(anchor, mapping={"settings": '{"max_yields": 9, "later": 1}', "later_still": "true"})
     assert (await admin.survey(stage.shard))[0].settings.max_yields == 9
-    redis.hdel(anchor, "later_still")
+    redis.hdel(anchor, "settings", "later_still")
 
 
 async def test_status_shows_versions_what_resumes_and_weights_that_differ(rig, stage):

@@ -6,11 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 from fabric.bus import producer
 from fabric.core.session import Session
+from tests.support.stored import listed_key, unlisted
 from tests.support.waiting import PATIENCE
-
-LASTING = {"shard", "shards"}  # its settings, and the list of shards
-EXPIRING = {"job", "out", "body", "once", "warm", "responses", "models"}
-INDEX_OF_EXPIRING = {"kept"}
 
 
 def assert_no_leaks(url, patience=PATIENCE / 2):
@@ -23,6 +20,9 @@ async def leaked_keys(url, patience):
     """Cancels what is unfinished and sweeps, with the sweep's waits cut short. Returns what survives."""
     async with Session(url) as caller:
         shards = [caller.bus.shard(shard.number) for shard in (await caller.fleet()).shards]
+        for shard in shards:
+            undocumented = await unlisted(shard.link, shard.prefix)
+            assert not undocumented, f"keys left in Redis that the schema does not list: {undocumented[:20]}"
         deadline = time.monotonic() + patience
         while True:
             for state in ("queued", "running"):
@@ -50,9 +50,8 @@ async def hurry(shard):
 async def strays(shard):
     found = []
     for key in await shard.link.call("KEYS", f"{shard.prefix}*"):
-        kind = key.decode(errors="replace").removeprefix(shard.prefix).partition(":")[0]
-        if kind in LASTING | INDEX_OF_EXPIRING:
-            continue
-        if kind not in EXPIRING or await shard.link.call("PTTL", key) == -1:
+        listed = listed_key(key.decode(errors="replace").removeprefix(shard.prefix))
+        lifetime = listed.lifetime if listed else "while used"
+        if lifetime == "while used" or (lifetime == "expires" and await shard.link.call("PTTL", key) == -1):
             found.append(key)
     return found

@@ -1,15 +1,22 @@
 #!lua flags=allow-oom
 -- The models that the shard knows and, from shard 0, the other shards that workers have joined.
--- reply:  {{name, record, ...}, {shard, ...}}
---#include base
+-- reply:  {{name, ModelRecord, ...}, {shard, ...}}
+local KEY = import 'schema'
+local call, guard, reply = import 'base'
+local now = import 'clock'
+local setting = import 'settings'
 
-local stored, models = call('HGETALL', P .. 'models'), {}
+local function is_recent(record)
+  return cjson.decode(record).seen + setting('model_memory') * 1000 >= now
+end
+
+local stored, models = call('HGETALL', KEY.models), {}
 for i = 1, #stored, 2 do
-  if cjson.decode(stored[i + 1]).seen + setting('model_memory') * 1000 < now then
-    call('HDEL', P .. 'models', stored[i])
-  else
+  if guard(nil, is_recent, stored[i + 1]) then
     models[#models + 1] = stored[i]
     models[#models + 1] = stored[i + 1]
+  else
+    call('HDEL', KEY.models, stored[i])
   end
 end
-return { models, call('SMEMBERS', P .. 'shards') }
+return reply({ models, call('SMEMBERS', KEY.shards) })

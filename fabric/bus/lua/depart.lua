@@ -1,17 +1,24 @@
 #!lua flags=allow-oom
--- A worker leaves the fabric. Jobs that it still has go back at no cost of an attempt, if they can.
+-- A worker leaves the fabric. Its jobs are requeued at no cost of an attempt, if they can be resumed.
 -- params: worker
--- reply:  1 once it is gone; 0 if it must call again
---#include upkeep
+-- reply:  'more' if it must call again, else 'done'
+local KEY = import 'schema'
+local call, params, reply, BATCH = import 'base'
+local now = import 'clock'
+local commit = import 'dispatch'
+local Lifecycle = import 'lifecycle'
+local Pool = import 'pools'
+local Sweep = import 'sweep'
+local Worker = import 'workers'
 
 local REASON = 'its worker shut down'
 
-local worker = Worker.get(params.worker)
+local worker, moved_any = Worker.get(params.worker), false
 if worker then
-  Upkeep.retire(worker, STEPS, function(job)
-    if not Life.finish_unless_resumable(job, REASON) then Life.requeue(job, REASON) end
+  moved_any = BATCH > Sweep.remove_worker(worker, BATCH, function(job)
+    if not Lifecycle.finish_unless_resumable(job, REASON) then Lifecycle.requeue(job, REASON) end
   end)
-  if call('HLEN', P .. 'profiles') == 0 then Pool.forget_idle(now) end -- nobody is left to sweep
+  if call('HLEN', KEY.profiles) == 0 then Pool.delete_idle(now) end -- no worker is left to sweep
 end
 commit()
-return Worker.get(params.worker) and 0 or 1
+return reply(moved_any and Worker.get(params.worker) and 'more' or 'done')

@@ -1,81 +1,118 @@
 #!lua flags=allow-oom
--- A worker's new output for all its jobs, and the end of any attempts that have ended.
+-- Stores and publishes a worker's new output for all its jobs, and ends the attempts that have ended.
 -- params: worker
--- bytes:  job, attempt, offset, data, token ids, news, head, refusal, for each attempt. The last
---         four are mostly empty. News is JSON: see `News` in fabric/bus/schema.py.
--- reply:  {index from 0, size} for each that was not applied: the size that the server has, if that
---         is less than the offset, or -1 if the attempt is not the job's current one.
---#include output
+-- bytes:  the fields of an `Update`, for each attempt
+-- reply:  for each update that was not applied, {its index from 0, 'refused'} if the attempt may not
+--         write, or {index, 'gap', size} if it starts past the `size` bytes that Redis has
+local CONST, KEY = import 'schema'
+local call, params, report, guard, reply = import 'base'
+local Job = import 'jobs'
+local Output = import 'output'
+local Publisher = import 'publisher'
+local RotatingHash = import 'rotating_hash'
 
-local REFUSED = -1
-local RESPONSES_KEPT = 24 * 3600 * 1000
+local ended = {} -- { job, result, data } for each attempt that ends in this call
 
-local endings = {}
-
-local function flush(id, attempt, offset, data, token_ids, news, head, refusal)
-  local job = news == '' and Job.peek(id) or Job.get(id)
-  if not job or job.attempt ~= attempt then return REFUSED end
-  if offset > job.size then return job.size end
-  if news == '' then return Output.append(job, offset, data, token_ids) end
-
+-- Stores what an update says beside its output: a `FlushMetadata`, and the head of the engine's reply.
+local function store_metadata(job, metadata, reaches_end)
+  local RESPONSES_KEPT = 24 * 3600 * 1000
   local state = job.state
-  news = cjson.decode(news)
-  news.head, news.refusal = head ~= '' and head or nil, refusal ~= '' and refusal or nil
-  if news.prefill and state.prefill ~= params.worker then return REFUSED end
-  Job.start(job) -- Redis may have lost its start
-  if not news.prefill then
-    if news.head then call('HSET', job.key, 'head', head) end
-    if news.resume and offset + #data >= job.size then
-      state.resume, state.needs, state.closing = news.resume, news.needs, news.closing
-    end
-    if news.model then state.model = news.model end
-    for _, checkpoint in ipairs(news.checkpoints or {}) do
-      call('HSET', job.key, string.format('checkpoint:%d', checkpoint.start), cjson.encode(checkpoint))
-    end
-    if news.response then
-      local response, engine = unpack(news.response)
-      RotatingHash(P .. 'responses').set({ response, params.worker .. ' ' .. engine }, RESPONSES_KEPT)
-    end
-    Output.append(job, offset, data, token_ids, news.head)
+  if metadata.head then call('HSET', job.key, 'head', metadata.head) end
+  if metadata.resume and reaches_end then
+    state.resume, state.needs, state.closing = metadata.resume, metadata.needs, metadata.closing
+  end
+  if metadata.model then state.model = metadata.model end
+  for _, checkpoint in ipairs(metadata.checkpoints or {}) do
+    call('HSET', job.key, string.format('checkpoint:%d', checkpoint.start), cjson.encode(checkpoint))
+  end
+  if metadata.response then
+    local response, engine = unpack(metadata.response)
+    RotatingHash.set(KEY.responses, { response, params.worker .. ' ' .. engine }, RESPONSES_KEPT)
+  end
+end
+
+-- Applies the update whose fields follow ARGV[at]. Returns nothing, or why it was not applied.
+local function apply(at)
+  local id, attempt = ARGV[at + CONST.Update.job], ARGV[at + CONST.Update.attempt]
+  local offset, data = tonumber(ARGV[at + CONST.Update.offset]), ARGV[at + CONST.Update.data]
+  local token_ids, metadata = ARGV[at + CONST.Update.token_ids], ARGV[at + CONST.Update.metadata]
+  local job = metadata == '' and Job.peek(id) or Job.get(id)
+  if not job and call('HEXISTS', KEY.running .. params.worker, id) == 1 then
+    report(id, "the job's record is missing")
+  end
+  if not job or job.attempt ~= attempt then return 'refused' end
+  if offset > job.size then return 'gap', job.size end
+  if metadata == '' then return Output.append(job, offset, data, token_ids) end
+
+  local head, upstream_error = ARGV[at + CONST.Update.head], ARGV[at + CONST.Update.upstream_error]
+  metadata = cjson.decode(metadata)
+  metadata.head, metadata.upstream_error = head ~= '' and head or nil, upstream_error ~= '' and upstream_error or nil
+  if metadata.prefill and job.state.prefill ~= params.worker then return 'refused' end
+  Job.count_attempt(job) -- Redis may have lost the attempt's start
+  if not metadata.prefill then
+    store_metadata(job, metadata, offset + #data >= job.size)
+    Output.append(job, offset, data, token_ids, metadata.head)
   end
   Job.save(job)
-  if news.kind then endings[#endings + 1] = { job, news, data } end
+  if metadata.kind then ended[#ended + 1] = { job, metadata, data } end
 end
 
-local unapplied = {}
-for i = 2, #ARGV, 8 do
-  local size = flush(ARGV[i], ARGV[i + 1], tonumber(ARGV[i + 2]), unpack(ARGV, i + 3, i + 7))
-  if size then unapplied[#unapplied + 1] = { (i - 2) / 8, size } end
+local unapplied, broken = {}, nil
+for at = 1, #ARGV - 1, CONST.Update.FIELDS do
+  local ok, verdict, size = pcall(apply, at)
+  if not ok then
+    report(ARGV[at + CONST.Update.job], verdict)
+    verdict, broken = 'refused', broken or {}
+    broken[ARGV[at + CONST.Update.job]] = ARGV[at + CONST.Update.attempt]
+  end
+  if verdict then unapplied[#unapplied + 1] = { (at - 1) / CONST.Update.FIELDS, verdict, size } end
 end
 
--- Most calls end no attempt, and merely defining the dispatcher would double their cost.
-if #endings == 0 then
+-- Most calls end no attempt. They return here, since merely defining the dispatcher would double their cost.
+if #ended == 0 and not broken then
   Job.write()
-  Mail.send()
-  return unapplied
-end
---#include dispatch
-
-local function tally(job, ending)
-  local result = ending.kind == 'done' and 'succeeded' or ending.kind ~= 'rejected' and 'failed'
-  if result then Worker.count(Worker.get(params.worker), result, (now - job.state.began) / 1000) end
+  Publisher.send()
+  return reply(unapplied)
 end
 
-local function conclude(job, ending, data)
-  tally(job, ending)
-  if ending.kind == 'done' and ending.prefill then return Life.end_prefill(job, data) end
+local now = import 'clock'
+local commit = import 'dispatch'
+local Lifecycle = import 'lifecycle'
+local Worker = import 'workers'
+
+-- A request that the engine rejected is the caller's fault, so it counts neither way.
+local function update_stats(job, result)
+  local worker = result.kind ~= 'rejected' and Worker.get(params.worker)
+  if not worker then return end
+  local counter = result.kind == 'done' and 'succeeded' or 'failed'
+  worker[counter], worker.seconds = worker[counter] + 1, worker.seconds + (now - job.state.began) / 1000
+  Worker.put(worker.id, worker)
+end
+
+local function end_attempt(job, result, data)
+  update_stats(job, result)
+  if result.kind == 'done' and result.prefill then return Lifecycle.end_prefill(job, data) end
   job.reporter = params.worker
-  if ending.kind == 'done' then
-    Life.finish(job, 'done', '', '', ending)
-  elseif ending.kind == 'rejected' then
-    Life.finish(job, 'failed', 'engine_error', 'The request was refused: ' .. ending.reason, ending)
-  elseif ending.kind == 'interrupted' then
-    Life.finish(job, 'failed', 'stream_interrupted', ending.reason .. '. Send the request again.', ending)
+  if result.kind == 'done' then
+    Lifecycle.finish(job, 'done', '', '', result)
+  elseif result.kind == 'rejected' then
+    Lifecycle.finish(job, 'failed', 'engine_error', 'The request was refused: ' .. result.reason, result)
+  elseif result.kind == 'interrupted' then
+    Lifecycle.finish(job, 'failed', 'stream_interrupted', result.reason .. '. Send the request again.', result)
   else
-    Life.fail(job, params.worker, ending)
+    Lifecycle.fail(job, params.worker, result)
   end
 end
 
-for _, ending in ipairs(endings) do conclude(unpack(ending)) end
+for _, attempt in ipairs(ended) do guard(attempt[1].id, end_attempt, unpack(attempt)) end
+
+-- An update that raised an error fails its attempt, so the job is retried only up to max_attempts.
+for id, attempt in pairs(broken or {}) do
+  local job = Job.listed(id)
+  if job and job.attempt == attempt then
+    Job.count_attempt(job)
+    guard(id, end_attempt, job, { kind = 'failed', reason = "Redis could not apply its worker's update" })
+  end
+end
 commit()
-return unapplied
+return reply(unapplied)

@@ -1,14 +1,18 @@
 #!lua flags=allow-oom
 -- Deletes finished jobs before their time, and frees their idempotency keys.
 -- params: jobs
---#include jobs
+local KEY = import 'schema'
+local call, params, guard, reply = import 'base'
+local Job = import 'jobs'
 
-for _, id in ipairs(params.jobs) do
+local function forget(id)
   local job = Job.get(id)
-  if job and job.state.ended then
-    local once = job.spec.once and P .. 'once:' .. job.spec.once
-    if once and call('GET', once) == id then call('DEL', once) end
-    call('ZREM', P .. 'kept', id)
-    Job.expire(job, 0)
-  end
+  if not (job and job.state.ended) then return end
+  local idempotency = job.spec.idempotency_hash and KEY.idempotency .. job.spec.idempotency_hash
+  if idempotency and call('GET', idempotency) == id then call('DEL', idempotency) end
+  call('ZREM', KEY.kept, id)
+  Job.expire(id, 0)
 end
+
+for _, id in ipairs(params.jobs) do guard(id, forget, id) end
+return reply()

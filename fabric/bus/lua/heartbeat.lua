@@ -1,47 +1,57 @@
 #!lua flags=allow-oom
--- A worker says that it is alive and how it is. Its first heartbeat, with a profile, enrols it.
--- params: worker, lifetime, state, tokens, pace
--- bytes:  its profile, when that has changed or the server does not have it
--- reply:  nil if it must send its profile; else what it should be running, as {job, attempt, ...}
---
--- models   hash: name -> when a worker last offered it, and on which routes
---#include upkeep
+-- A worker says that it is alive, and in what state. Its first heartbeat, with a profile, registers it.
+-- params: a `Heartbeat`
+-- bytes:  its profile, when that has changed or Redis does not have it
+-- reply:  'unregistered' if it must send its profile; else what it should be running, as {job, attempt, ...}
+local KEY = import 'schema'
+local call, params, report, guard, reply, SHARD = import 'base'
+local now = import 'clock'
+local commit = import 'dispatch'
+local Pool = import 'pools'
+local setting = import 'settings'
+local Sweep = import 'sweep'
+local Worker = import 'workers'
 
-local id = params.worker
+local id, profile_json = params.worker, ARGV[2]
 
-local function advertise(profile)
-  for _, name in ipairs(profile.models) do
-    local model = cjson.decode(call('HGET', P .. 'models', name) or '{"routes": {}}')
-    for _, route in ipairs(profile.routes) do model.routes[route] = true end
-    model.seen = now
-    call('HSET', P .. 'models', name, cjson.encode(model))
-  end
-  call('EXPIRE', P .. 'models', math.ceil(setting('model_memory')))
+local function advertise_model(name, routes)
+  local model = cjson.decode(call('HGET', KEY.models, name) or '{"routes": {}}')
+  for _, route in ipairs(routes) do model.routes[route] = true end
+  model.seen = now
+  call('HSET', KEY.models, name, cjson.encode(model))
 end
 
-local worker = Worker.get(id)
-if ARGV[2] then
-  local profile = cjson.decode(ARGV[2])
-  worker = worker
-    or { id = id, running = 0, volume = 0, suspects = 0, requests = 0, succeeded = 0, failed = 0, seconds = 0 }
+local function register(worker)
+  local profile = cjson.decode(profile_json)
   worker.name, worker.provider, worker.role = profile.name, profile.provider, profile.role
   worker.capacity, worker.swaps = profile.capacity, profile.loaded ~= cjson.null
   worker.engine = profile.engine
-  call('HSET', P .. 'profiles', id, ARGV[2])
-  Pool.enrol(id, profile)
-  advertise(profile)
-elseif not worker then
-  return nil
+  call('HSET', KEY.profiles, id, profile_json)
+  call('HSETNX', KEY.workers, id, '{}') -- the sweep below expects a record for each profile
+  Pool.register(id, profile)
+  for _, name in ipairs(profile.models) do guard(nil, advertise_model, name, profile.routes) end
+  call('EXPIRE', KEY.models, math.ceil(setting('model_memory')))
 end
+
+local worker = Worker.get(id)
+if not worker then
+  local has_jobs = call('EXISTS', KEY.running .. id) == 1
+  if has_jobs then report(nil, 'a worker that has jobs has no record') end
+  if has_jobs or not profile_json then return reply('unregistered') end
+  worker = {
+    id = id, running = 0, prompt_bytes = 0, suspects = 0, requests = 0, succeeded = 0, failed = 0, seconds = 0,
+  }
+end
+if profile_json then register(worker) end
 
 worker.state, worker.tokens, worker.pace = params.state, params.tokens, params.pace
 Worker.put(id, worker)
-call('SET', P .. 'alive:' .. id, now, 'PX', params.lifetime)
-if params.pace then -- the fleet's usual pace stands in for a worker that has not been measured
+call('SET', KEY.heartbeat .. id, now, 'PX', params.lifetime)
+if params.pace then -- the fleet's average pace stands in for a worker that has not been measured
   call('HSET', SHARD, 'pace', 0.8 * (tonumber(call('HGET', SHARD, 'pace')) or params.pace) + 0.2 * params.pace)
 end
-Upkeep.sweep()
+Sweep.run()
 call('HSET', SHARD, 'beaten', params.lifetime)
-if Worker.get(id) then Upkeep.attend(worker) end
+if Worker.get(id) then Sweep.revisit(worker) end
 commit()
-return call('HGETALL', P .. 'running:' .. id)
+return reply(call('HGETALL', KEY.running .. id))

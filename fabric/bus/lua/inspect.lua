@@ -1,18 +1,25 @@
 #!lua flags=allow-oom
 -- Describes the jobs that are named, or else one page of an index.
 -- params: jobs; or index ('due' or 'kept'), first, count
--- reply:  {id, spec, state, what it waits for} for each job that exists, and the ids looked at
---#include upkeep
+-- reply:  {{id, spec, state, what it waits for} for each job that exists, how many ids were looked at}
+local KEY = import 'schema'
+local call, params, guard, reply = import 'base'
+local commit = import 'dispatch'
+local Job = import 'jobs'
+local Lifecycle = import 'lifecycle'
+local Sweep = import 'sweep'
 
-Upkeep.sweep()
-commit()
-local ids = params.jobs or call('ZRANGE', P .. params.index, params.first, params.first + params.count - 1, 'REV')
-local found = {}
-for _, id in ipairs(ids) do
-  local spec, state = unpack(call('HMGET', P .. 'job:' .. id, 'spec', 'state'))
-  if spec then
-    local job = Job.get(id)
-    found[#found + 1] = { id, spec, state, job.state.phase == 'queued' and Life.waiting_for(job) }
-  end
+local function describe(id)
+  local spec, state = unpack(call('HMGET', KEY.job .. id, 'spec', 'state'))
+  if not spec then return nil end
+  local job = Job.get(id)
+  return { id, spec, state, job.state.phase == 'queued' and Lifecycle.waiting_for(job) }
 end
-return { found, #ids }
+
+Sweep.run()
+commit()
+local index = params.index == 'due' and KEY.due or KEY.kept
+local ids = params.jobs or call('ZRANGE', index, params.first, params.first + params.count - 1, 'REV')
+local found = {}
+for _, id in ipairs(ids) do found[#found + 1] = guard(id, describe, id) end
+return reply({ found, #ids })

@@ -1,36 +1,48 @@
 #!lua flags=allow-oom
--- Readers leave jobs. An attached job ends with its last caller, and a finished one is kept no
--- longer than it asked to be once nobody reads it.
--- params: inbox, leaves = {{job, caller ('' for a mere reader), whether the inbox has no other,
---         whether the job is spent: the caller has seen it end, and it is neither kept nor shared}, ...}
---#include dispatch
+-- Readers leave jobs. An attached job is cancelled when its last caller leaves. A finished job that
+-- nobody reads any more is kept only as long as its `keep` asks.
+-- params: inbox, leaves (each a `Leave`)
+local CONST, KEY = import 'schema'
+local call, params, guard, reply = import 'base'
+local now = import 'clock'
+local commit = import 'dispatch'
+local Job = import 'jobs'
+local Lifecycle = import 'lifecycle'
+local set_reader = import 'readers'
 
-local function leave(id, caller, last, spent)
+local function leave(id, request)
+  local caller, last = request[CONST.Leave.caller], request[CONST.Leave.last]
+  local disposable = request[CONST.Leave.disposable]
   local job = Job.peek(id)
   if not job then return end
-  if spent and last and job.readers == params.inbox and call('HEXISTS', job.key, 'outcome') == 1 then
-    return Job.expire(job, now)
+  if disposable and last and job.readers == params.inbox and call('HEXISTS', job.key, 'outcome') == 1 then
+    return Job.expire(id, 0)
   end
   job = Job.get(id)
   local state = job.state
-  if last then Output.set_reader(job, params.inbox, false) end
+  if last then set_reader(job, params.inbox, false) end
   if state.callers and state.callers[caller] then
     state.callers[caller] = nil
     Job.save(job)
   end
-  local wanted = state.callers and next(state.callers)
+  local has_callers = state.callers and next(state.callers)
   if state.ended then
-    if job.readers == '' and not wanted then
-      job.expires = state.ended + job.spec.keep
+    if job.readers == '' and not has_callers then
+      local kept_until = state.ended + job.spec.keep
+      job.expires = kept_until > now and kept_until or 0
       Job.save(job)
     end
-  elseif state.callers and not wanted then
-    Life.finish(job, 'cancelled', 'job_cancelled', 'The job was cancelled because its caller left.')
+  elseif state.callers and not has_callers then
+    Lifecycle.finish(job, 'cancelled', 'job_cancelled', 'The job was cancelled because its caller left.')
   else
     call('HSET', job.key, 'seen', now)
-    call('ZADD', P .. 'due', Job.due(job, now), job.id)
+    call('ZADD', KEY.due, Lifecycle.deadline(job, now), id)
   end
 end
 
-for _, leaving in ipairs(params.leaves) do leave(unpack(leaving)) end
+for _, request in ipairs(params.leaves) do
+  local id = request[CONST.Leave.job]
+  guard(id, leave, id, request)
+end
 commit()
+return reply()

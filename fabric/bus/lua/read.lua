@@ -1,31 +1,66 @@
 #!lua flags=allow-oom
--- Readers catch up from jobs' streams. Each read also joins the job's readers, and says that this
--- one is still there: it puts off cancelling a job for want of one, and the expiry of a finished job.
--- params: inbox (none for a worker that reads what was delivered),
---         reads = {{job, attempt, offset, budget, describe}, ...}
--- reply:  for each, {'missing'}, {'changed'} (the reader's history is not the job's), or
---         {'found', size, head, outcome, {attempt, data, ...}, spec and ms left if described}
---#include output
+-- Readers catch up from jobs' streams. A read also adds the inbox to the job's readers, and shows that
+-- it is still there, which puts off both cancelling an unread job and the expiry of a finished one.
+-- params: inbox (none for a read that only looks), reads (each a `Position`)
+-- reply:  for each, {'missing'}, {'changed'} (the reader holds bytes that are not the job's), or
+--         {'found', size, head, outcome, {attempt, data, ...}, spec and ms left if `describe`}
+local CONST, KEY = import 'schema'
+local call, params, guard, reply = import 'base'
+local now = import 'clock'
+local Job = import 'jobs'
+local set_reader = import 'readers'
+local setting = import 'settings'
 
-local budget_left = 1048576
+local budget_left = 1048576 -- bytes, for the whole call
 
-local function read(job, attempt, offset, budget, describe)
-  if not job then return { 'missing' } end
-  if not Output.agrees(job, attempt, offset) then return { 'changed' } end
+-- Whether the job's output starts with what a reader has: `offset` bytes, the last from `attempt`.
+-- The reader may be ahead of a server that lost writes, as long as that attempt is there to repeat them.
+local function same_history(job, attempt, offset)
+  if offset == 0 or attempt == job.attempt then return true end
+  local entry = call('XRANGE', KEY.output .. job.id, string.format('%d', offset), '+', 'COUNT', 1)[1]
+  return entry ~= nil and entry[2][1] == attempt
+end
+
+-- About `budget` bytes after `offset`, as {attempt, data, attempt, data, ...}, and how many exactly.
+local function read_output(job, offset, budget)
+  local stream, from = KEY.output .. job.id, string.format('%d', offset + 1)
+  local entries = call('XRANGE', stream, from, string.format('%d', offset + budget))
+  if #entries == 0 then entries = call('XRANGE', stream, from, '+', 'COUNT', 1) end
+  local pieces, parts, at = {}, {}, offset
+  for i, entry in ipairs(entries) do
+    local stop, attempt = tonumber(string.match(entry[1], '%d+')), entry[2][1]
+    parts[#parts + 1], at = string.sub(entry[2][2], at - stop), stop
+    if i == #entries or entries[i + 1][2][1] ~= attempt then
+      pieces[#pieces + 1] = attempt
+      pieces[#pieces + 1], parts = table.concat(parts), {}
+    end
+  end
+  return pieces, at - offset
+end
+
+local function read(id, position)
+  local offset, budget = position[CONST.Position.offset], position[CONST.Position.budget]
+  local describe = position[CONST.Position.describe]
+  local job = Job.peek(id)
+  if not job then return nil end
+  if not same_history(job, position[CONST.Position.attempt], offset) then return { 'changed' } end
   local head, outcome, spec = unpack(call('HMGET', job.key, 'head', 'outcome', describe and 'spec' or ''))
   if params.inbox then
-    Output.set_reader(job, params.inbox, true)
+    set_reader(job, params.inbox, true)
     call('HSET', job.key, 'seen', now)
-    local at = outcome and now + math.ceil(setting('caller_grace') * 1000) + READER_POLL
-    if at and at > call('PEXPIRETIME', job.key) then Job.expire(job, at) end
+    local expiry = outcome and now + math.ceil(setting('caller_grace') * 1000) + CONST.READER_POLL
+    if expiry and expiry > call('PEXPIRETIME', job.key) then Job.expire(id, expiry) end
   end
   local pieces, taken = {}, 0
-  if job.size > offset and budget > 0 and budget_left > 0 then pieces, taken = Output.read(job, offset, budget) end
+  if job.size > offset and budget > 0 and budget_left > 0 then pieces, taken = read_output(job, offset, budget) end
   budget_left = budget_left - taken
-  local left = describe and Job.get(job.id).state.submitted + job.spec.timeout - now
-  return { 'found', job.size, head, outcome, pieces, spec, left }
+  local time_left = describe and Job.get(id).state.submitted + job.spec.timeout - now
+  return { 'found', job.size, head, outcome, pieces, spec, time_left }
 end
 
 local replies = {}
-for i, wanted in ipairs(params.reads) do replies[i] = read(Job.peek(wanted[1]), unpack(wanted, 2)) end
-return replies
+for i, position in ipairs(params.reads) do
+  local id = position[CONST.Position.job]
+  replies[i] = guard(id, read, id, position) or { 'missing' }
+end
+return reply(replies)

@@ -1,14 +1,13 @@
--- Deletes a gateway key. The salt stays, so revoking the last key opens nothing.
---
--- KEYS  the table of keys
--- ARGV  name
--- Returns 1, or 0 if there is no such key.
+-- Deletes a gateway key. The salt stays, so revoking the last key does not open the gateway.
+-- KEYS:   the table of keys, this call's receipt
+-- ARGV:   name, the receipt's lifetime in milliseconds
+-- reply:  'revoked' (to a repeated call too), or 'unknown'
+local keys, receipt = unpack(KEYS)
+local name, lifetime = unpack(ARGV)
 
-local keys, name = KEYS[1], ARGV[1]
-
+if redis.call('EXISTS', receipt) == 1 then return 'revoked' end
 local digest = redis.call('HGET', keys, 'name:' .. name)
-if not digest then
-  return 0
-end
+if not digest then return 'unknown' end
 redis.call('HDEL', keys, 'name:' .. name, 'key:' .. digest)
-return 1
+redis.call('SET', receipt, '', 'PX', lifetime)
+return 'revoked'

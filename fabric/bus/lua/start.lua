@@ -1,33 +1,45 @@
 #!lua flags=allow-oom
--- A worker takes up attempts that it was assigned. Each now counts toward max_attempts.
+-- A worker fetches attempts that it was assigned. Each now counts toward max_attempts.
 -- params: worker, attempts = {{job, attempt}, ...}
--- reply:  for each, nil if it is not this worker's to run now; else {spec, state, body, handoff}.
+-- reply:  for each, nil if it is not this worker's to run now; else {spec, AttemptInfo, body, handoff}.
 --         A large body is nil, to be fetched outside a script.
---#include dispatch
+local KEY = import 'schema'
+local call, params, report, guard, reply, BATCH, INLINE = import 'base'
+local commit = import 'dispatch'
+local Job = import 'jobs'
+local Lifecycle, Server = import 'lifecycle'
+local woken = import 'workers'
 
-local function start(job, attempt)
-  if not job or job.attempt ~= attempt then return false end
+local function start(id, attempt)
+  local job = Job.get(id)
+  if not job and call('HEXISTS', KEY.running .. params.worker, id) == 1 then
+    report(id, "the job's record is missing")
+  end
+  if not job or job.attempt ~= attempt then return nil end
   local state = job.state
   if params.worker == state.worker then
-    if state.awaits_prefill then return false end
-    if job.size > state.base then -- running it again would put other bytes under the same attempt
-      Life.fail(job, params.worker, { kind = 'failed', reason = 'Redis lost the end of the attempt' })
-      return false
+    if state.awaits_prefill then return nil end
+    -- The attempt has run before. Running it again would put different bytes under the same token.
+    if job.size > state.base then
+      Lifecycle.fail(job, params.worker, { kind = 'failed', reason = 'Redis lost the end of the attempt' })
+      return nil
     end
   elseif params.worker ~= state.prefill then
-    return false
+    return nil
   end
-  if state.server ~= this_server() then -- so might this, if a former server lost all trace of its run
-    Life.requeue(job, 'Redis was replaced before the attempt started')
-    return false
+  -- The attempt was assigned on another Redis server. It may have run there, and readers may hold
+  -- output that this server never got, so the job needs a new attempt token.
+  if state.server ~= Server.id then
+    Lifecycle.requeue(job, 'Redis was replaced before the attempt started')
+    return nil
   end
-  Job.start(job)
-  local body = P .. 'body:' .. job.id
+  Job.count_attempt(job)
+  local body = KEY.body .. id
   return {
     call('HGET', job.key, 'spec'),
     cjson.encode({
       waited = (state.started - state.submitted) / 1000, submitted = state.submitted / 1000,
-      began = state.began / 1000, setbacks = state.setbacks, base = state.base, pair = state.pair,
+      began = state.began / 1000, failed_attempts = state.failed_attempts, base = state.base, pair = state.pair,
       model = state.model,
     }),
     call('STRLEN', body) <= INLINE and call('GET', body),
@@ -36,7 +48,8 @@ local function start(job, attempt)
 end
 
 local replies = {}
-for i, wanted in ipairs(params.attempts) do replies[i] = start(Job.get(wanted[1]), wanted[2]) end
-woken.workers[params.worker] = #replies * 2 >= STEPS or nil -- the call that assigned these may have had more
+for i, wanted in ipairs(params.attempts) do replies[i] = guard(wanted[1], start, unpack(wanted)) or false end
+-- So many at once suggest that the call that assigned them stopped at its limit, with jobs left over.
+woken.workers[params.worker] = #replies * 2 >= BATCH or nil
 commit()
-return replies
+return reply(replies)

@@ -1,11 +1,22 @@
 #!lua
--- Accepts jobs. The only script without allow-oom: a full Redis refuses it, and runs the rest.
+-- Accepts jobs. It lacks the allow-oom flag, so a full Redis refuses it while still running the others.
 -- params: inbox
--- bytes:  id, spec, body, for each job
--- reply:  {word, id} for each: 'accepted', 'joined' (its idempotency key stands for that job),
---         or why not: 'clash', 'over_quota', 'lane_full', 'too_many_lanes'
---#include upkeep
+-- bytes:  the fields of a `Submission`, for each job
+-- reply:  {word, id} for each. The word is an `Admission`, or 'error' if the job was not stored.
+local CONST, KEY = import 'schema'
+local call, params, guard, reply, INLINE = import 'base'
+local now = import 'clock'
+local dispatch, commit = import 'dispatch'
+local Job = import 'jobs'
+local Lane = import 'lanes'
+local Lifecycle = import 'lifecycle'
+local Placement = import 'placement'
+local Pool = import 'pools'
+local set_reader = import 'readers'
+local Sweep = import 'sweep'
+local woken = import 'workers'
 
+-- Adds the submitter to the callers of the job that already stands for its request.
 local function join(job, id, spec)
   if job.spec.digest ~= spec.digest then return 'clash' end
   local state = job.state
@@ -13,7 +24,7 @@ local function join(job, id, spec)
     state.callers = nil
   else
     if state.callers then state.callers[id] = true end
-    Output.set_reader(job, params.inbox, true)
+    set_reader(job, params.inbox, true)
   end
   call('HSET', job.key, 'seen', now)
   Job.save(job)
@@ -21,36 +32,60 @@ local function join(job, id, spec)
 end
 
 local function accept(id, spec_json, spec, body)
-  if spec.quota and (tonumber(call('HGET', P .. 'quotas', spec.quota)) or 0) >= spec.quota_limit then
+  if spec.quota and (tonumber(call('HGET', KEY.quotas, spec.quota)) or 0) >= spec.quota_limit then
     return 'over_quota'
   end
   local full = Lane.full(spec)
   if full then return full end
 
-  local job = Job.create(id, spec_json, spec, spec.detached and '' or params.inbox)
-  job.state.callers = not spec.detached and { [id] = true } or nil
-  call('SET', P .. 'body:' .. id, body, 'PXAT', Job.horizon(job))
-  call('ZADD', P .. 'due', Job.due(job, now), id)
-  if spec.once then call('SET', P .. 'once:' .. spec.once, id, 'PXAT', Job.horizon(job)) end
-  if spec.quota then call('HINCRBY', P .. 'quotas', spec.quota, 1) end
-  -- A job sent with its order counts as started even on a frozen worker, so it needs an attempt to spare.
-  local briefed = #body <= INLINE and spec.max_attempts > 1
-  enqueue(job, briefed and { '\147', cmsgpack.pack(now), binary(spec_json), spec_json, binary(body), body })
+  local state = { phase = 'queued', submitted = now, attempts = 0, resume = 'restart' }
+  state.callers = not spec.detached and { [id] = true } or nil
+  local readers = spec.detached and '' or params.inbox
+  local job = { id = id, key = KEY.job .. id, attempt = '', size = 0, readers = readers, spec = spec, state = state }
+  job.expires = 0 -- until it is fully stored, so that an error below leaves no half of a job
+  Job.add(job)
+  if call('ZADD', KEY.due, Lifecycle.deadline(job, now), id) == 0 then
+    error('the record of an earlier job with this id is missing')
+  end
+  call('HSET', job.key, 'spec', spec_json, 'size', '0', 'readers', readers, 'seen', now)
+  local expiry = Job.fallback_expiry(job)
+  call('SET', KEY.body .. id, body, 'PXAT', expiry)
+  if spec.idempotency_hash then call('SET', KEY.idempotency .. spec.idempotency_hash, id, 'PXAT', expiry) end
+  if spec.quota then call('HINCRBY', KEY.quotas, spec.quota, 1) end
+  Lane.push(job)
+  Pool.count(spec.pool, 1, 0)
+
+  -- With no job before it and a slot free there is nothing to choose, so it is assigned at once.
+  local slot = Pool.get(spec.pool).queued == 1 and guard(id, Placement.find_slot, job)
+  if slot then
+    -- An inline job counts as started even if its worker is frozen, so it needs an attempt to spare.
+    local inline = not slot.prefill and #body <= INLINE and spec.max_attempts > 1
+    Lifecycle.assign(job, slot, inline and { spec = spec_json, body = body })
+  else
+    Lane.wait(job)
+  end
+  job.expires = nil
   return 'accepted'
 end
 
-Upkeep.sweep()
-if next(woken.workers) then dispatch() end -- a slot that the sweep freed is for those who were waiting
-local replies = {}
-for i = 2, #ARGV, 3 do
-  local id, spec = ARGV[i], cjson.decode(ARGV[i + 1])
-  -- A job with this very id is from a call whose reply was lost.
-  local earlier = Job.get(id) or spec.once and Job.get(call('GET', P .. 'once:' .. spec.once) or id)
-  if earlier then
-    replies[#replies + 1] = { join(earlier, id, spec), earlier.id }
-  else
-    replies[#replies + 1] = { accept(id, ARGV[i + 1], spec, ARGV[i + 2]), id }
+local function submit(id, spec_json, body)
+  local spec = cjson.decode(spec_json)
+  local earlier = Job.get(id) -- from a call whose reply was lost
+  if not earlier and spec.idempotency_hash then
+    local holder = call('GET', KEY.idempotency .. spec.idempotency_hash)
+    earlier = holder and guard(holder, Job.get, holder)
   end
+  if earlier and earlier.state.entry then return { join(earlier, id, spec), earlier.id } end
+  return { accept(id, spec_json, spec, body), id }
+end
+
+Sweep.run()
+if next(woken.workers) then guard(nil, dispatch) end -- a slot that the sweep freed is for jobs that were waiting
+local replies = {}
+for at = 1, #ARGV - 1, CONST.Submission.FIELDS do
+  local id = ARGV[at + CONST.Submission.job]
+  local admission = guard(id, submit, id, ARGV[at + CONST.Submission.spec], ARGV[at + CONST.Submission.body])
+  replies[#replies + 1] = admission or { 'error', id }
 end
 commit()
-return replies
+return reply(replies)

@@ -1,28 +1,28 @@
--- A job's record.
+-- Reads and writes jobs' hashes. A job is read at most once per call, and written back by `Job.write`.
 --
--- job:ID          hash: spec (JSON, fixed), state (JSON), and apart from them what the token path
---                 needs: attempt, size, readers. Also seen, head, handoff and outcome.
--- body:ID         the request's body
--- out:ID          the output stream
--- due             sorted set of the unfinished jobs, by when each must next be looked at
--- kept            sorted set of the finished jobs that are kept, by when each expires
---#include base
+-- In Lua a job is { id, key, attempt, size, readers }, plus `spec` and `state` once `Job.get` has
+-- decoded them. Two more fields last only for the call:
+--   expires    when its keys are to expire; 0 deletes them
+--   reporter   the worker that reported the attempt's end, and so needs no command to stop
+local KEY = import 'schema'
+local call, report = import 'base'
 
 local Job = {}
-local jobs, changed_jobs = {}, {}
+local jobs, unsaved = {}, {}
 
 local function load(id, ...)
-  local key = P .. 'job:' .. id
+  local key = KEY.job .. id
   local fields = call('HMGET', key, 'attempt', 'size', 'readers', ...)
   jobs[id] = fields[1] and { id = id, key = key, attempt = fields[1], size = tonumber(fields[2]), readers = fields[3] }
   return jobs[id], fields[4], fields[5]
 end
 
--- Only what it takes to append output.
+-- The job without its JSON, which is enough to append output. False if there is no such job.
 function Job.peek(id)
   return jobs[id] or (load(id))
 end
 
+-- The whole job, or false if there is none. Raises an error if its hash is damaged.
 function Job.get(id)
   local job, spec, state = jobs[id], nil, nil
   if job == nil then
@@ -30,62 +30,57 @@ function Job.get(id)
   elseif job and not job.spec then
     spec, state = unpack(call('HMGET', job.key, 'spec', 'state'))
   end
-  if spec then job.spec, job.state = cjson.decode(spec), cjson.decode(state) end
+  if job and not job.spec then
+    spec, state = cjson.decode(spec), cjson.decode(state)
+    if not (spec.priority and state.age) then error("the job's record is damaged") end
+    job.spec, job.state = spec, state
+  end
   return job
 end
 
-function Job.save(job)
-  changed_jobs[job] = true
+-- A job that an index lists, and that should therefore exist. Otherwise it is reported, and nil.
+function Job.listed(id)
+  local ok, job = pcall(Job.get, id)
+  if ok and job then return job end
+  report(id, job or "the job's record is missing")
 end
 
-function Job.create(id, spec_json, spec, readers)
-  local state = { phase = 'queued', submitted = now, attempts = 0, resume = 'restart' }
-  jobs[id] = { id = id, key = P .. 'job:' .. id, attempt = '', size = 0, readers = readers, spec = spec, state = state }
-  call('HSET', jobs[id].key, 'spec', spec_json, 'size', '0', 'readers', readers, 'seen', now)
-  Job.save(jobs[id])
-  return jobs[id]
+function Job.save(job)
+  unsaved[job] = true
+end
+
+function Job.add(job)
+  jobs[job.id], unsaved[job] = job, true
 end
 
 -- An attempt counts toward max_attempts from when it starts.
-function Job.start(job)
+function Job.count_attempt(job)
   local state = job.state
   if state.counted then return end
   state.counted, state.attempts = true, state.attempts + 1
-  Job.save(job)
+  unsaved[job] = true
 end
 
-function Job.expire(job, at)
-  local out, body = P .. 'out:' .. job.id, P .. 'body:' .. job.id
-  if at <= now then return call('DEL', job.key, out, body) end
+-- Sets the expiry of the job's three keys. At 0 they are deleted.
+function Job.expire(id, at)
+  local key, output, body = KEY.job .. id, KEY.output .. id, KEY.body .. id
+  if at == 0 then return call('DEL', key, output, body) end
   at = string.format('%.0f', at)
-  for _, key in ipairs({ job.key, out, body }) do call('PEXPIREAT', key, at) end
+  call('PEXPIREAT', key, at)
+  call('PEXPIREAT', output, at)
+  call('PEXPIREAT', body, at)
 end
 
 function Job.write()
-  for job in pairs(changed_jobs) do
-    if not job.expires or job.expires > now then
-      call('HSET', job.key, 'attempt', job.attempt, 'state', cjson.encode(job.state))
-    end
-    if job.expires then Job.expire(job, job.expires) end
+  for job in pairs(unsaved) do
+    if job.expires ~= 0 then call('HSET', job.key, 'attempt', job.attempt, 'state', cjson.encode(job.state)) end
+    if job.expires then Job.expire(job.id, job.expires) end
   end
 end
 
--- When the job must end unless something changes, and which limit that is.
-function Job.due(job, seen)
-  local spec, state = job.spec, job.state
-  local at, limit = state.submitted + spec.timeout, 'timeout'
-  if spec.queue_timeout and not state.started and spec.queue_timeout < spec.timeout then
-    at, limit = state.submitted + spec.queue_timeout, 'queue_timeout'
-  end
-  local linger = state.callers and setting('caller_grace') * 1000 or spec.linger
-  if linger and seen then
-    local unread = math.ceil(seen + linger + (job.readers == '' and 0 or READER_POLL))
-    if unread < at then at, limit = unread, 'linger' end
-  end
-  return at, limit
-end
-
--- The soonest that a body or output can be dropped, were nobody left to end the job.
-function Job.horizon(job)
+-- When an unfinished job's body and output expire, in case no process is left to end the job.
+function Job.fallback_expiry(job)
   return job.state.submitted + job.spec.timeout + job.spec.keep + 3600000
 end
+
+return Job

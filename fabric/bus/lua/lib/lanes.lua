@@ -1,34 +1,36 @@
 -- A lane is one request stream: the jobs of one pool, priority and tenant, oldest first.
--- An entry holds only a job's id. It is unread while the job waits its turn, and pending to the
--- job's worker while it runs. A job that was read but is not running (retried, preempted, waiting
--- for a warm worker) is ahead: pending to the consumer of that name, and before every unread job.
 --
--- lanes           hash: id -> tenant, turn, unread entries, last entry read
--- lane:ID         the stream
--- order:POOL      sorted set of its lanes with unread entries, by priority and then turn
--- ahead:POOL      sorted set of its jobs that are ahead, by priority and then age
--- turns           sorted set of tenants by when they were last served
---#include base
+-- An entry holds only a job's id. It is unread while the job waits its turn, and pending to the job's
+-- worker while it runs. A job that was read but is not running (it is being retried, was preempted, or
+-- waits for a prefix cache) is "ahead": pending to the consumer of that name, and served before every
+-- unread job of its priority.
+local KEY = import 'schema'
+local call, BATCH = import 'base'
+local now, stamp = import 'clock'
+local Records = import 'records'
+local setting = import 'settings'
 
-local Lane = Records(P .. 'lanes')
+local Lane = Records(KEY.lanes, 'unread')
 local GROUP, AHEAD = 'workers', 'ahead'
-local STAMP = 16 -- the width of the stamp that starts each member of `order` and `ahead`
+local STAMP_WIDTH = 16 -- each member of a pool's `lane_order` and `ahead` is a stamp followed by an id
 
 function Lane.id(spec)
   spec.lane = spec.lane or string.format('%s:%.0f:', spec.pool, spec.priority) .. spec.tenant
   return spec.lane
 end
 
+-- Why a job with this spec cannot be queued, or false if it can.
 function Lane.full(spec)
   local lane = Lane.get(Lane.id(spec))
   if lane then return lane.unread >= setting('max_queued') and 'lane_full' end
-  return call('HLEN', P .. 'lanes') >= setting('max_lanes') and 'too_many_lanes'
+  return call('HLEN', KEY.lanes) >= setting('max_lanes') and 'too_many_lanes'
 end
 
-local function take_turn(pool, id, lane, turn)
-  if lane.turn then call('ZREM', P .. 'order:' .. pool, lane.turn .. id) end
+-- Moves the lane to this place in its pool's order. With no `turn` it leaves the order.
+local function set_turn(pool, id, lane, turn)
+  if lane.turn then call('ZREM', KEY.lane_order .. pool, lane.turn .. id) end
   lane.turn = turn
-  if turn then call('ZADD', P .. 'order:' .. pool, -lane.priority, turn .. id) end
+  if turn then call('ZADD', KEY.lane_order .. pool, -lane.priority, turn .. id) end
   Lane.put(id, lane)
 end
 
@@ -37,32 +39,33 @@ local function count_unread(job, change)
   local lane = Lane.get(id)
   lane.unread = lane.unread + change
   Lane.put(id, lane)
-  if lane.unread == 0 then take_turn(job.spec.pool, id, lane, nil) end
+  if lane.unread == 0 then set_turn(job.spec.pool, id, lane, nil) end
   return lane
 end
 
--- Appends a new job, which must then be given to a worker or told to `wait`.
+-- Appends a new job. The caller must then assign it or call `Lane.wait`.
 function Lane.push(job)
   local id, spec = Lane.id(job.spec), job.spec
-  local stream = P .. 'lane:' .. id
+  local stream = KEY.lane .. id
   if not Lane.get(id) then
     call('XGROUP', 'CREATE', stream, GROUP, '0', 'MKSTREAM')
-    call('HSET', P .. 'lanes', id, '{}') -- counts toward the limit from now on
-    local priority = string.format('%.0f', spec.priority) -- cjson would round it to 14 digits
+    call('HSET', KEY.lanes, id, '{}') -- so that it counts toward max_lanes for the rest of this call
+    local priority = string.format('%.0f', spec.priority) -- cjson would round a number to 14 digits
     Lane.put(id, { tenant = spec.tenant, priority = priority, unread = 0, read = '0-0' })
   end
   job.state.entry, job.state.age, job.state.unread = call('XADD', stream, '*', 'job', job.id), stamp(), true
   count_unread(job, 1)
 end
 
+-- Gives the job's lane a turn in its pool's order, unless it has one.
 function Lane.wait(job)
   local id = Lane.id(job.spec)
-  if not Lane.get(id).turn then take_turn(job.spec.pool, id, Lane.get(id), stamp()) end
+  if not Lane.get(id).turn then set_turn(job.spec.pool, id, Lane.get(id), stamp()) end
 end
 
 -- Makes the job's entry pending to a consumer. An unread job must be the first of its lane.
-local function hand(job, consumer)
-  local stream, state = P .. 'lane:' .. Lane.id(job.spec), job.state
+local function claim(job, consumer)
+  local stream, state = KEY.lane .. Lane.id(job.spec), job.state
   if state.unread then
     call('XREADGROUP', 'GROUP', GROUP, consumer, 'COUNT', '1', 'STREAMS', stream, '>')
     count_unread(job, -1).read, state.unread = state.entry, nil
@@ -73,68 +76,69 @@ end
 
 local function leave_ahead(job)
   if not job.state.ahead then return end
-  call('ZREM', P .. 'ahead:' .. job.spec.pool, job.state.ahead .. job.id)
+  call('ZREM', KEY.ahead .. job.spec.pool, job.state.ahead .. job.id)
   job.state.ahead = nil
 end
 
--- Suspects go last. They run one to a worker, so a crowd of them would hide the rest for long.
+-- Suspects sort last. A worker runs few of them at once, so many at the front would hide the other jobs.
 function Lane.put_ahead(job)
   local state = job.state
-  hand(job, AHEAD)
+  claim(job, AHEAD)
   state.ahead = state.suspect and '9' .. string.sub(state.age, 2) or state.age
-  call('ZADD', P .. 'ahead:' .. job.spec.pool, -job.spec.priority, state.ahead .. job.id)
+  call('ZADD', KEY.ahead .. job.spec.pool, -job.spec.priority, state.ahead .. job.id)
 end
 
-function Lane.give(job, worker)
+-- Gives the job's entry to a worker, which uses up its tenant's turn.
+function Lane.assign(job, worker)
   leave_ahead(job)
-  hand(job, worker)
-  call('ZADD', P .. 'turns', stamp(), job.spec.tenant)
+  claim(job, worker)
+  call('ZADD', KEY.turns, stamp(), job.spec.tenant)
 end
 
 function Lane.remove(job)
   local id = Lane.id(job.spec)
-  local stream = P .. 'lane:' .. id
+  local stream = KEY.lane .. id
   leave_ahead(job)
   if job.state.unread then count_unread(job, -1) else call('XACK', stream, GROUP, job.state.entry) end
   call('XDEL', stream, job.state.entry)
-  if Lane.get(id).unread == 0 and call('XLEN', stream) == 0 then
+  local lane = Lane.get(id)
+  if (not lane or lane.unread == 0) and call('XLEN', stream) == 0 then
     call('DEL', stream)
     Lane.put(id, false)
   end
 end
 
--- The first unread job of the pool, and its tenant's turn. Serving a tenant moves only `turns`; its
--- lanes, of which there may be many, each catch up when they come to the front.
+-- The id of the pool's first unread job, and its tenant's turn. Serving a tenant updates only `turns`.
+-- The tenant's lanes, of which there may be many, each catch up when they reach the front.
 function Lane.first_unread(pool)
   local id, lane, turn
-  for _ = 1, STEPS do
-    local front = call('ZRANGE', P .. 'order:' .. pool, 0, 1)
+  for _ = 1, BATCH do
+    local front = call('ZRANGE', KEY.lane_order .. pool, 0, 1)
     if #front == 0 then return nil end
-    id = string.sub(front[1], STAMP + 1)
+    id = string.sub(front[1], STAMP_WIDTH + 1)
     lane = Lane.get(id)
-    turn = math.max(tonumber(lane.turn), tonumber(call('ZSCORE', P .. 'turns', lane.tenant) or 0))
+    turn = math.max(tonumber(lane.turn), tonumber(call('ZSCORE', KEY.turns, lane.tenant) or 0))
     if #front == 1 or turn == tonumber(lane.turn) then break end
-    take_turn(pool, id, lane, string.format('%016.0f', turn))
+    set_turn(pool, id, lane, string.format('%016.0f', turn))
   end
-  return call('XRANGE', P .. 'lane:' .. id, '(' .. lane.read, '+', 'COUNT', 1)[1][2][2], turn
+  return call('XRANGE', KEY.lane .. id, '(' .. lane.read, '+', 'COUNT', 1)[1][2][2], turn
 end
 
--- The first job ahead that is not among `passed`, out of the first `limit`.
-function Lane.first_ahead(pool, passed, limit)
-  for _, member in ipairs(call('ZRANGE', P .. 'ahead:' .. pool, 0, limit - 1)) do
-    local id = string.sub(member, STAMP + 1)
-    if not passed[id] then return id end
-  end
-end
-
--- A lane that never empties would keep the consumers of workers long gone. Reading makes a new one.
-function Lane.tidy()
-  for _, id in ipairs(call('HRANDFIELD', P .. 'lanes', 2)) do
-    for _, consumer in ipairs(Lane.get(id) and call('XINFO', 'CONSUMERS', P .. 'lane:' .. id, GROUP) or {}) do
-      local name, pending = consumer[2], consumer[4]
-      if pending == 0 then call('XGROUP', 'DELCONSUMER', P .. 'lane:' .. id, GROUP, name) end
+-- The id of the pool's first job ahead that is not in `skipped`, and whether it is beyond the first page.
+-- To bound its work, a call sees the first page and one other. The clock picks which, so the sweeps of
+-- a free worker come to every job.
+function Lane.first_ahead(pool, skipped)
+  local PAGE, key, first = 32, KEY.ahead .. pool, 0
+  while true do
+    local members = call('ZRANGE', key, first, first + PAGE - 1)
+    for _, member in ipairs(members) do
+      local id = string.sub(member, STAMP_WIDTH + 1)
+      if not skipped[id] then return id, first > 0 end
     end
+    local later_pages = first == 0 and #members == PAGE and math.ceil(call('ZCARD', key) / PAGE) - 1 or 0
+    if later_pages == 0 then return nil end
+    first = PAGE * (1 + now % later_pages)
   end
-  local kept = call('EXISTS', P .. 'backlog') * setting('max_lanes')
-  call('ZREMRANGEBYRANK', P .. 'turns', 0, -kept - 1)
 end
+
+return Lane, GROUP, AHEAD, STAMP_WIDTH

@@ -1,20 +1,20 @@
--- Which worker gets a job. A seat is {worker}, or {worker, prefill} for a prefill/decode pair.
---#include pools
---#include warmth
+-- Which worker gets a job. The answer is a slot: { worker }, or { worker, prefill } for a prefill/decode pair.
+local KEY = import 'schema'
+local call = import 'base'
+local Affinity = import 'affinity'
+local now = import 'clock'
+local Pool, contains, compatible = import 'pools'
+local setting = import 'settings'
+local Worker, Profile = import 'workers'
 
 local Placement = {}
-local SHUN = 5000 -- how long past its backoff a retry holds out for a worker that has not failed it
-local WARM_WAITERS = 16 -- per pool; each is looked at on every dispatch
-
-local SUSPECTS_DOUBLE = 2000
-
 local ABILITY = { yes = 3, unknown = 2, ['best-effort'] = 2, no = 1, other_weights = 0 }
 
 local function of_model(by_model, model)
   return by_model and (by_model[model] or by_model[model .. ':latest'])
 end
 
--- How surely this worker could continue the job's partial answer.
+-- How surely this worker could continue the job's partial answer, as an ABILITY.
 function Placement.ability_to_continue(job, worker)
   local profile, model, state = Profile.get(worker.id), job.spec.model, job.state
   if state.model and of_model(profile.weights, model) ~= state.model.weights then return ABILITY.other_weights end
@@ -30,59 +30,63 @@ function Placement.has_output(job)
   return job.state.resume ~= 'restart'
 end
 
-local function failed_it(job, worker)
+local function has_failed(worker, job)
   return job.state.failed_on and job.state.failed_on[worker.id]
 end
 
 -- Whether `other` is no worse a place to resume the job than `worker`, counting "may be able" as able.
 local function as_able(job, other, worker)
   if not Placement.has_output(job) then return true end
-  return Placement.ability_to_continue(job, other) >= math.min(Placement.ability_to_continue(job, worker), ABILITY.unknown)
+  local needed = math.min(Placement.ability_to_continue(job, worker), ABILITY.unknown)
+  return Placement.ability_to_continue(job, other) >= needed
 end
 
--- A job runs on a worker only if all three of these rules allow it.
+-- A job runs on a worker only if each of the next three rules allows it.
 
--- A first retry goes to another worker at once. Any other waits out its backoff.
-local function retries_back_off(job, worker)
+-- A first retry goes to another worker at once. Any other waits out its backoff, and then prefers a
+-- worker that has not failed it for a while longer.
+local function backoff_allows(job, worker)
+  local AVOID_FOR = 5000
   local state = job.state
   if not state.failed_on then return true end
-  if not failed_it(job, worker) then return state.streak == 1 or now >= state.retry_at end
-  return now >= state.retry_at + SHUN or now >= state.retry_at and not Pool.has(job.spec.pool, function(other)
-    return not failed_it(job, other) and as_able(job, other, worker)
+  if not has_failed(worker, job) then return state.failure_streak == 1 or now >= state.retry_at end
+  return now >= state.retry_at + AVOID_FOR or now >= state.retry_at and not Pool.has(job.spec.pool, function(other)
+    return not has_failed(other, job) and as_able(job, other, worker)
   end)
 end
 
--- Half an answer goes to a worker as able to continue it as any in the pool. One that may be able
--- goes before one that is able but has failed the job.
-local function answers_go_on(job, worker)
+-- A partial answer goes to a worker that is as able to continue it as any in the pool. One that may
+-- be able goes before one that is able but has failed the job.
+local function continuation_allows(job, worker)
   if not Placement.has_output(job) then return true end
   local ability = Placement.ability_to_continue(job, worker)
   return ability == ABILITY.yes or not Pool.has(job.spec.pool, function(other)
-    return Placement.ability_to_continue(job, other) > ability and (ability <= ABILITY.no or not failed_it(job, other))
+    return Placement.ability_to_continue(job, other) > ability and (ability <= ABILITY.no or not has_failed(other, job))
   end)
 end
 
--- A job that has lost three engines may be what kills them, or a bystander. Kept apart, they show
--- which. A worker whose engine survives its first suspect takes twice as many every few seconds.
-local function suspects_keep_apart(job, worker)
+-- A job that was running in three engine crashes may be their cause, or a bystander. Running such
+-- suspects apart shows which. While a worker's engine survives them, it takes twice as many every 2 s.
+local function isolation_allows(job, worker)
+  local DOUBLES_EVERY = 2000
   if (job.state.crashes or 0) < 3 or worker.suspects == 0 then return true end
-  return worker.suspects < 2 ^ math.floor((now - (worker.first_suspect or now)) / SUSPECTS_DOUBLE)
+  return worker.suspects < 2 ^ math.floor((now - (worker.first_suspect or now)) / DOUBLES_EVERY)
 end
 
 local function allows(job, worker)
-  return suspects_keep_apart(job, worker) and retries_back_off(job, worker) and answers_go_on(job, worker)
+  return isolation_allows(job, worker) and backoff_allows(job, worker) and continuation_allows(job, worker)
 end
 
 local function best_free(job, role, wanted)
   Worker.sort()
-  return Pool.first(job.spec.pool, P .. 'free:' .. role, nil, function(worker)
+  return Pool.first(job.spec.pool, KEY.free .. role, nil, function(worker)
     return Worker.has_slot(worker) and wanted(worker)
   end)
 end
 
--- The seat that a slot on this worker gives the job, if any. A decode worker needs a partner: the
--- compatible prefill worker with the least prompt in flight.
-function Placement.seat_on(job, worker, rules)
+-- The slot that the job would have on this worker, if the rules allow one. A decode worker needs a
+-- partner: the compatible prefill worker with the fewest prompt bytes in flight.
+function Placement.slot_on(job, worker, rules)
   rules = rules or allows
   if not rules(job, worker) then return nil end
   if worker.role == 'mixed' then return { worker = worker } end
@@ -90,49 +94,53 @@ function Placement.seat_on(job, worker, rules)
   return prefill and { worker = worker, prefill = prefill }
 end
 
-local function best_seat(job, role, rules)
-  local seat
+local function best_slot(job, role, rules)
+  local slot
   best_free(job, role, function(worker)
-    seat = Placement.seat_on(job, worker, rules)
-    return seat
+    slot = Placement.slot_on(job, worker, rules)
+    return slot
   end)
-  return seat
+  return slot
 end
 
-local function loaded(job, worker)
+local function has_model_loaded(job, worker)
   local models, model = worker.swaps and Profile.get(worker.id).loaded, job.spec.model
   return not models or contains(models, model) or contains(models, model .. ':latest')
 end
 
--- The job's own cache is worth a busier worker, and a short wait. A shared one is worth neither.
-local function with_warmth(job, seat)
-  local warm, own = Warmth.find(job)
+-- Prefers the worker that has the prompt's prefix cached to `slot`. The job's own cache is worth a
+-- busier worker and a short wait. A shared one is worth neither.
+local function prefer_cached(job, slot)
+  local MAX_WAITING = 16 -- per pool, since every dispatch looks at each of them
+  local cached, own = Affinity.find(job)
   local pool = job.spec.pool
-  if not (Worker.ready(warm) and warm.role == 'mixed' and Pool.served_by(pool, warm.id) and allows(job, warm)) then
-    return seat
-  end
-  if Worker.has_slot(warm) then
-    local about_as_idle = warm.running <= 1.25 * seat.worker.running + 1 and loaded(job, warm)
-    return (own or about_as_idle) and { worker = warm } or seat
+  local usable = Worker.ready(cached) and cached.role == 'mixed' and Pool.served_by(pool, cached.id)
+  if not (usable and allows(job, cached)) then return slot end
+  if Worker.has_slot(cached) then
+    local about_as_idle = cached.running <= 1.25 * slot.worker.running + 1 and has_model_loaded(job, cached)
+    return (own or about_as_idle) and { worker = cached } or slot
   end
   local waits = own and now < job.state.submitted + setting('warm_wait') * 1000
-    and (job.state.ahead or call('ZCARD', P .. 'ahead:' .. pool) < WARM_WAITERS)
-  return not waits and seat or nil, waits
+    and (job.state.ahead or call('ZCARD', KEY.ahead .. pool) < MAX_WAITING)
+  return not waits and slot or nil, waits
 end
 
--- A pair if one is free; else a mixed worker, preferring a loaded model and then a warm cache.
--- With no seat, also whether the job chose to wait for its cache.
-function Placement.seat(job)
-  local seat = best_seat(job, 'decode', allows) or best_seat(job, 'mixed', allows)
-  if not seat or seat.prefill or setting('policy') ~= 'fastest' then return seat end
-  if not loaded(job, seat.worker) then
-    seat = best_seat(job, 'mixed', function(_, worker) return loaded(job, worker) and allows(job, worker) end) or seat
+-- A pair if one is free; else a mixed worker, preferring a loaded model and then a cached prefix.
+-- With no slot, also whether the job chose to wait for its cache.
+function Placement.find_slot(job)
+  local slot = best_slot(job, 'decode', allows) or best_slot(job, 'mixed', allows)
+  if not slot or slot.prefill or setting('policy') ~= 'fastest' then return slot end
+  if not has_model_loaded(job, slot.worker) then
+    local function loaded_and_allowed(_, worker) return has_model_loaded(job, worker) and allows(job, worker) end
+    slot = best_slot(job, 'mixed', loaded_and_allowed) or slot
   end
-  return with_warmth(job, seat)
+  return prefer_cached(job, slot)
 end
 
--- Whether the job's pool has a free seat, were the job not particular.
+-- Whether the job's pool has any free slot, even one that the rules deny to this job.
 function Placement.has_room(job)
-  local function anywhere() return true end
-  return best_seat(job, 'mixed', anywhere) or best_seat(job, 'decode', anywhere)
+  local function no_rules() return true end
+  return best_slot(job, 'mixed', no_rules) or best_slot(job, 'decode', no_rules)
 end
+
+return Placement, ABILITY

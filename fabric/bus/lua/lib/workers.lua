@@ -1,95 +1,100 @@
--- Workers and their slots.
---
--- workers         hash: id -> card (name, role, state, capacity, slots in use, counts)
--- profiles        hash: id -> what it offers; large, and read only when placement needs it
--- alive:ID        the heartbeat, which expires
--- running:ID      hash: job -> attempt
--- free:ROLE       sorted set of the workers that have a free slot, the best first
--- worker:ID       its channel
---#include base
+-- Workers and their slots. `Worker.get` gives a `WorkerRecord`, and `Profile.get` what the worker
+-- offers, which is large and so is read only when placement needs it.
+local KEY, PACK = import 'schema'
+local call, SHARD = import 'base'
+local now, stamp = import 'clock'
+local Publisher = import 'publisher'
+local Records = import 'records'
+local setting = import 'settings'
 
-local Worker = Records(P .. 'workers')
-local Profile = Records(P .. 'profiles')
+local Worker = Records(KEY.workers, 'running')
+local Profile = Records(KEY.profiles, 'models')
 
-function Worker.channel(id)
-  return P .. 'worker:' .. id
+-- The pools that got a job and the workers that got a free slot in this call. The dispatcher looks at no others.
+local woken = { pools = {}, workers = {} }
+
+-- Tells a worker to 'run' or 'stop' an attempt. `inline` is { spec = its JSON, body }, for a new job.
+function Worker.command(id, verb, job, inline)
+  if inline then
+    Publisher.add(KEY.worker_channel .. id, PACK.Command {
+      verb = verb, job = job.id, attempt = job.attempt,
+      brief = PACK.InlineJob { submitted = now, spec = inline.spec, body = inline.body },
+    })
+  else
+    Publisher.add(KEY.worker_channel .. id, PACK.Command {
+      verb = verb, job = job.id, attempt = job.attempt, brief = nil,
+    })
+  end
 end
 
--- Posts an `Order`: see fabric/bus/schema.py.
-function Worker.tell(id, verb, job, attempt, brief)
-  Mail.post(Worker.channel(id), '\148', cmsgpack.pack(verb, job, attempt), unpack(brief or { '\192' }))
-end
-
-function Worker.draining(worker)
-  return worker.drained or worker.state == 'draining'
-end
-
--- Whether it takes jobs. A worker that is not listening gets none, long before it counts as dead.
-local present = {}
+-- Whether it takes jobs. A worker that is not subscribed gets none, long before it counts as dead.
+local reachable = {}
 function Worker.ready(worker)
   if not worker or worker.state ~= 'ready' or worker.drained then return false end
   local id = worker.id
-  if present[id] == nil then
-    present[id] = call('EXISTS', P .. 'alive:' .. id) == 1 and subscribed(Worker.channel(id))
+  if reachable[id] == nil then
+    reachable[id] = call('EXISTS', KEY.heartbeat .. id) == 1 and Publisher.has_subscriber(KEY.worker_channel .. id)
   end
-  return present[id]
+  return reachable[id]
 end
 
 function Worker.has_slot(worker)
   return Worker.ready(worker) and worker.running < worker.capacity
 end
 
--- What each policy ranks a free worker by, lowest first.
-local COST = {
-  -- The time per token, stretched by the load. Paces within about 20% of each other count as equal,
-  -- so that noise does not herd jobs.
-  ['fastest'] = function(worker)
-    local pace = worker.pace or tonumber(call('HGET', SHARD, 'pace')) or 0.02
-    local rounded = 1.2 ^ math.floor(math.log(pace) / math.log(1.2))
-    return rounded * (1 + (worker.running + 1) / worker.capacity)
-  end,
-  ['least-loaded'] = function(worker) return worker.running / worker.capacity end,
-  ['round-robin'] = function(worker) return tonumber(worker.last or 0) end,
-}
+-- What the shard's policy ranks a free worker by, lowest first.
+local function cost(worker)
+  local policy = setting('policy')
+  if policy == 'least-loaded' then return worker.running / worker.capacity end
+  if policy == 'round-robin' then return tonumber(worker.last_assigned or 0) end
+  -- 'fastest': the time per token, stretched by the load. Paces within about 20% of each other count
+  -- as equal, so that noise does not send every job to one worker.
+  local pace = worker.pace or tonumber(call('HGET', SHARD, 'pace')) or 0.02
+  local rounded = 1.2 ^ math.floor(math.log(pace) / math.log(1.2))
+  return rounded * (1 + (worker.running + 1) / worker.capacity)
+end
 
--- Its place among the free workers may have changed. However often, it is worked out once, by `sort`.
+-- Notes that the worker's rank among the free ones may have changed. `Worker.sort` works it out, once.
 local unsorted = {}
-function Worker.rank(worker)
+function Worker.rerank(worker)
   unsorted[worker] = true
 end
 
 function Worker.sort()
   for worker in pairs(unsorted) do
     unsorted[worker] = nil
-    local free = P .. 'free:' .. worker.role
+    local free = KEY.free .. worker.role
     if Worker.has_slot(worker) then
-      call('ZADD', free, worker.role == 'prefill' and worker.volume or COST[setting('policy')](worker), worker.id)
+      call('ZADD', free, worker.role == 'prefill' and worker.prompt_bytes or cost(worker), worker.id)
     else
       call('ZREM', free, worker.id)
     end
   end
 end
 
--- Takes (+1) or gives back (-1) one slot for a job.
-function Worker.occupy(worker, job, change)
+-- Takes (+1) or frees (-1) one of a worker's slots for a job.
+function Worker.occupy(id, job, change)
+  if change > 0 then
+    call('HSET', KEY.running .. id, job.id, job.attempt)
+  else
+    call('HDEL', KEY.running .. id, job.id)
+    woken.workers[id] = true
+  end
+  local worker = Worker.get(id)
+  if not worker then return end -- its record was lost, which must not keep the job from ending
   worker.running = worker.running + change
-  worker.volume = worker.volume + change * job.spec.volume
+  worker.prompt_bytes = worker.prompt_bytes + change * job.spec.body_size
   if job.state.suspect then
     worker.suspects = worker.suspects + change
-    if change > 0 then worker[worker.suspects == 1 and 'first_suspect' or 'crowded'] = now end
+    if change > 0 and worker.suspects == 1 then
+      worker.first_suspect = now
+    elseif change > 0 then
+      worker.suspects_shared_at = now
+    end
   end
-  if change > 0 then
-    worker.requests, worker.last = worker.requests + 1, stamp()
-    call('HSET', P .. 'running:' .. worker.id, job.id, job.attempt)
-  else
-    woken.workers[worker.id] = true
-    call('HDEL', P .. 'running:' .. worker.id, job.id)
-  end
-  Worker.put(worker.id, worker)
-  Worker.rank(worker)
+  if change > 0 then worker.requests, worker.last_assigned = worker.requests + 1, stamp() end
+  Worker.put(id, worker)
+  unsorted[worker] = true
 end
 
-function Worker.count(worker, result, seconds)
-  worker[result], worker.seconds = worker[result] + 1, worker.seconds + seconds
-  Worker.put(worker.id, worker)
-end
+return Worker, Profile, woken

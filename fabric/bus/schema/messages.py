@@ -1,85 +1,23 @@
-"""What passes between Python and the scripts. Times in a stored record are whole milliseconds."""
+"""What is published on the channels, and what passes between Python and the scripts."""
 
 from typing import Any, Literal, NamedTuple
 
 from msgspec import Struct
 
-from fabric.jobs import (
-    Checkpoint,
-    FailedAttempt,
-    Head,
-    JobResult,
-    ModelIdentity,
-    Needs,
-    Request,
-    Resume,
-    State,
-)
+from fabric.bus.schema.records import STORED_NAMES, Spec
+from fabric.jobs import Checkpoint, FailedAttempt, Head, JobResult, ModelIdentity, Needs, Resume
 
-JSON_SETTINGS = (
-    "policy",
-    "warm_wait",
-    "max_yields",
-    "max_queued",
-    "max_lanes",
-    "caller_grace",
-    "model_memory",
-)
-"""The settings that share the shard's `settings` field. Release 0.1.0 fails on any other name there,
-so every later setting is a field of its own, which a release that does not know it never reads."""
+OUTDATED = b"!outdated"
+"""Any script may reply [OUTDATED, the shard's min_version], having changed nothing."""
 
+WITH_ERRORS = b"!errors"
+"""Any script may reply [WITH_ERRORS, [[job id or "", message], ...], its usual reply]."""
 
-class Spec(Struct, frozen=True, kw_only=True, omit_defaults=True):
-    """All that is fixed about a job but its body."""
+READER_POLL = 2.0
+"""Seconds between a waiting reader's reads of its job, which show that the reader is still there."""
 
-    pool: str
-    model: str
-    route: str
-    requires: tuple[str, ...] = ()
-    priority: int
-    tenant: str
-    streamed: bool = False
-    content_type: str = "application/json"
-    headers: dict[str, str] = {}
-    volume: int
-    """The body's size, which stands for the length of the prompt."""
-    detached: bool = False
-    timeout: int
-    queue_timeout: int | None = None
-    keep: int
-    linger: int | None = None
-    max_attempts: int
-    hold: bool = False
-    streams_calls: bool = False
-    """Whether the caller gave hold=False, and so takes tool calls in pieces."""
-    preemptible: bool = False
-    marks: tuple[str, ...] = ()
-    """See lua/lib/warmth.lua."""
-    session: bool = False
-    once: str | None = None
-    """A hash of the tenant and the idempotency key; `digest` is one of the request."""
-    digest: str | None = None
-    quota: str | None = None
-    quota_limit: int | None = None
-    label: str = ""
-
-    def request(self, body: bytes) -> Request:
-        return Request(self.route, body, self.model, self.streamed, self.content_type, self.headers)
-
-
-class Progress(Struct, frozen=True):
-    """The part of a job's changing state that is of use outside the scripts."""
-
-    phase: State
-    submitted: int
-    attempts: int
-    started: int | None = None
-    began: int | None = None
-    ended: int | None = None
-    worker_name: str | None = None
-    code: str | None = None
-    reason: str | None = None
-    setbacks: tuple[FailedAttempt, ...] = ()
+FETCH_OFFSET = -1
+"""The offset of a delivery that was too large to publish. No reader is there, so each reads the stream."""
 
 
 class Submission(NamedTuple):
@@ -97,6 +35,7 @@ class Delivery(Struct, array_like=True, gc=False):
     job: str
     attempt: str
     offset: int
+    """Where `data` starts in the output, or FETCH_OFFSET."""
     data: bytes
     head: Head | None
     outcome: JobResult | None
@@ -112,6 +51,18 @@ class Position(NamedTuple):
     describe: bool = False
 
 
+class Leave(NamedTuple):
+    """A reader leaves a job."""
+
+    job: str
+    caller: str
+    """The id that it submitted the job under, or empty if it only read it."""
+    last: bool
+    """Whether its inbox has no other reader of the job."""
+    disposable: bool
+    """Whether it saw the job end, and the job is neither kept nor shared."""
+
+
 class Reading(NamedTuple):
     """What a job has after a position: `pieces` of (attempt, data), and `size` bytes in all."""
 
@@ -125,7 +76,7 @@ class Reading(NamedTuple):
 
 
 class InlineJob(Struct, array_like=True, gc=False):
-    """All that a worker needs to start a job that was placed as it came."""
+    """All that a worker needs to start a job that was assigned as it arrived."""
 
     submitted: int
     spec: bytes
@@ -133,7 +84,7 @@ class InlineJob(Struct, array_like=True, gc=False):
 
 
 class Command(Struct, array_like=True, gc=False):
-    """As published to a worker."""
+    """Tells a worker to run or stop an attempt."""
 
     verb: Literal["run", "stop"]
     job: str
@@ -141,7 +92,7 @@ class Command(Struct, array_like=True, gc=False):
     brief: InlineJob | None
 
 
-class AttemptInfo(Struct, frozen=True):
+class AttemptInfo(Struct, frozen=True, rename=STORED_NAMES):
     """What a worker is told about the attempt that it starts. These times are in seconds."""
 
     submitted: float
@@ -177,12 +128,16 @@ class FlushMetadata(Struct, omit_defaults=True):
     closing: str = ""
     """What a finished stream still lacks, for Redis to add should the worker die now."""
     prefill: bool = False
-    """It is that leg of a pair, and its data is the handoff."""
+    """Whether it comes from a pair's prefill worker, whose data is the handoff."""
     kind: str | None = None
+    """With the rest, the `AttemptResult`, if the attempt has ended."""
     reason: str | None = None
     input_tokens: int = 0
     output_tokens: int = 0
 
 
 Update = tuple[str, str, int, bytes, bytes, bytes, bytes, bytes]
-"""One attempt's part of a flush: job, attempt, offset, data, token ids, metadata, head and upstream error."""
+"""One attempt's part of a flush. It is a plain tuple, since one is made for nearly every token."""
+
+UPDATE_FIELDS = ("job", "attempt", "offset", "data", "token_ids", "metadata", "head", "upstream_error")
+"""The last four are usually empty. `metadata` is a `FlushMetadata` as JSON; the last two are MessagePack."""

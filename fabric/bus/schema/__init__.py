@@ -1,0 +1,42 @@
+"""Everything that the fabric keeps in Redis or sends through it.
+
+layout.py    every key and channel, and the fields of each hash
+records.py   the JSON records that those keys hold
+messages.py  what is published, and what passes between Python and the scripts
+
+Lua takes its key names, constants and packers from here: see ../linker.py. The stored format grows only
+by addition, since release 0.1.0 may run on the same data during an upgrade.
+"""
+
+from fabric.bus.schema.messages import (
+    Admission,
+    Assignment,
+    AttemptInfo,
+    Command,
+    Delivery,
+    FlushMetadata,
+    InlineJob,
+    Leave,
+    Position,
+    Reading,
+    Submission,
+    Update,
+)
+from fabric.bus.schema.records import Progress, Spec
+
+__all__ = [
+    "Admission",
+    "Assignment",
+    "AttemptInfo",
+    "Command",
+    "Delivery",
+    "FlushMetadata",
+    "InlineJob",
+    "Leave",
+    "Position",
+    "Progress",
+    "Reading",
+    "Spec",
+    "Submission",
+    "Update",
+]

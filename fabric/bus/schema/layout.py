@@ -1,0 +1,170 @@
+"""Every key and channel in Redis.
+
+A shard's keys start with `NAMESPACE:1:{TAG}:`, and the gateway's with `NAMESPACE:1:{keys}:`. In a
+pattern, a word in capitals stands for any text.
+"""
+
+from collections.abc import Mapping
+from typing import Literal, NamedTuple
+
+from msgspec import Struct
+
+from fabric.bus.schema.records import JobState, LaneRecord, ModelRecord, PoolRecord, Spec, WorkerRecord
+from fabric.fleet import Profile, ShardSettings
+from fabric.jobs import Checkpoint
+
+Lifetime = Literal["permanent", "expires", "while used"]
+"""What a key's fate is once the shard has no workers and no unfinished jobs: it stays, it has an
+expiry, or it is gone."""
+
+
+class HashField(NamedTuple):
+    meaning: str
+    record: type[Struct] | None = None
+    """What its value is, if that is a JSON record."""
+
+
+class RedisKey(NamedTuple):
+    pattern: str
+    kind: Literal["string", "hash", "list", "set", "zset", "stream", "channel"]
+    lifetime: Lifetime
+    meaning: str
+    fields: Mapping[str, HashField] = {}
+    """Those of a hash, by pattern."""
+
+    @property
+    def stem(self) -> str:
+        """The fixed start of the pattern, which an id is appended to."""
+        return self.pattern.rstrip("ABCDEFGHIJKLMNOPQRSTUVWXYZ")
+
+
+class AdvertisedProfile(Profile, frozen=True, kw_only=True):
+    """A profile as it is stored. Release 0.1.0 sends no versions."""
+
+    version: str = "0.1.0"
+    script_version: int = 1
+
+
+JSON_SETTINGS = (
+    "policy",
+    "warm_wait",
+    "max_yields",
+    "max_queued",
+    "max_lanes",
+    "caller_grace",
+    "model_memory",
+)
+"""The settings that share the shard's `settings` field. Release 0.1.0 fails on any other name there."""
+
+FIELD_SETTINGS = tuple(name for name in ShardSettings.__struct_fields__ if name not in JSON_SETTINGS)
+"""Every later setting is a field of the shard's hash, which a release that does not know it never reads."""
+
+_SHARD_FIELDS = {
+    "settings": HashField("Those of JSON_SETTINGS that were ever set", ShardSettings),
+    **{name: HashField("That setting, as JSON, if it was ever set") for name in FIELD_SETTINGS},
+    "pace": HashField("A moving average of the workers' seconds per token"),
+    "swept": HashField("When the sweep last ran"),
+    "behind": HashField("Present if that sweep left work, so that the next need not wait"),
+    "replication": HashField("The server's replication id at that sweep. A restart or failover changes it"),
+    "grace": HashField("Until when no worker or reader counts as gone, because Redis itself was away"),
+    "beaten": HashField("The lifetime of the latest heartbeat, if one came since that grace period began"),
+}
+
+_JOB_FIELDS = {
+    "spec": HashField("What is fixed", Spec),
+    "state": HashField("What changes", JobState),
+    "attempt": HashField(
+        "The token of the one attempt that may write: a stamp and 4 characters of its worker's id"
+    ),
+    "size": HashField("Bytes of output"),
+    "readers": HashField("The inboxes that output is published to, with spaces between them"),
+    "seen": HashField("When a reader was last heard from"),
+    "head": HashField("The `Head` of the engine's reply, as MessagePack"),
+    "handoff": HashField("What a pair's prefill worker passes to its decode worker"),
+    "checkpoint:OFFSET": HashField("A compact copy of the output from that byte on", Checkpoint),
+    "outcome": HashField("Once it has ended, its `JobResult`, as MessagePack"),
+}
+
+_CACHED_ON = {"HASH": HashField("The worker's id, followed by `+` if the prefix was a whole prompt")}
+_KEPT_BY = {"RESPONSE": HashField("The ids of the worker and of its engine, with a space between them")}
+
+# fmt: off
+SHARD_KEYS = {
+    "shard": RedisKey("shard", "hash", "permanent", "The settings, and the sweep's state", _SHARD_FIELDS),
+    "never": RedisKey("never", "string", "while used", "Never exists. See lua/lib/base.lua"),
+    "shards": RedisKey("shards", "set", "permanent", "In shard 0 only: the numbers of the other shards"),
+    "models": RedisKey("models", "hash", "expires", "The models that workers have offered lately",
+        {"NAME": HashField("One model", ModelRecord)}),
+
+    # Jobs
+    "job": RedisKey("job:JOB", "hash", "expires", "A job. It gets its expiry when it ends", _JOB_FIELDS),
+    "body": RedisKey("body:JOB", "string", "expires", "The request's body"),
+    "output": RedisKey("out:JOB", "stream", "expires",
+        "The output. An entry's id is the offset of its end. It holds ATTEMPT: bytes, and any token_ids"),
+    "due": RedisKey("due", "zset", "while used",
+        "The unfinished jobs, by when the sweep must next check each"),
+    "kept": RedisKey("kept", "zset", "permanent",
+        "The finished jobs that are kept, by when each expires. The sweep trims it"),
+    "idempotency": RedisKey("once:HASH", "string", "expires", "The job that an idempotency key stands for"),
+    "quotas": RedisKey("quotas", "hash", "while used", "The quotas in use",
+        {"NAME": HashField("How many unfinished jobs count toward it")}),
+    "inbox_channel": RedisKey("inbox:INBOX", "channel", "while used",
+        "To a reading client: MessagePack arrays of `Delivery`"),
+
+    # Queues. A pool's id is `Spec.pool`, and a lane's is POOL:PRIORITY:TENANT.
+    "lanes": RedisKey("lanes", "hash", "while used",
+        "The lanes", {"LANE": HashField("One lane", LaneRecord)}),
+    "lane": RedisKey("lane:LANE", "stream", "while used",
+        "An entry, job: ID, per unfinished job. The group `workers` has a consumer per worker, and `ahead`"),
+    "lane_order": RedisKey("order:POOL", "zset", "while used",
+        "The pool's lanes with unread entries, as turn + lane id, by negated priority"),
+    "ahead": RedisKey("ahead:POOL", "zset", "while used",
+        "The pool's jobs that were read but are not running, as stamp + job id, by negated priority"),
+    "turns": RedisKey("turns", "zset", "while used", "Tenants, by the stamp of their latest assignment"),
+    "pools": RedisKey("pools", "hash", "while used",
+        "The pools", {"POOL": HashField("One pool", PoolRecord)}),
+    "backlog": RedisKey("backlog", "set", "while used", "The pools that have queued jobs"),
+    "idle_pools": RedisKey("idle", "zset", "while used", "Pools, by when they fell empty"),
+    "pool_workers": RedisKey("serves:POOL", "set", "while used", "The workers that fit the pool"),
+    "worker_pools": RedisKey("fits:WORKER", "set", "while used", "The pools that the worker fits"),
+
+    # Workers
+    "workers": RedisKey("workers", "hash", "while used", "The workers",
+        {"WORKER": HashField("Its slots and counters", WorkerRecord)}),
+    "profiles": RedisKey("profiles", "hash", "while used", "What the workers offer",
+        {"WORKER": HashField("Its models, routes and abilities", AdvertisedProfile)}),
+    "heartbeat": RedisKey("alive:WORKER", "string", "while used",
+        "The time of the worker's last heartbeat. Once this expires, the worker is dead"),
+    "running": RedisKey("running:WORKER", "hash", "while used", "The worker's jobs",
+        {"JOB": HashField("The attempt's token")}),
+    "free": RedisKey("free:ROLE", "zset", "while used",
+        "The workers of a role with a free slot, the best first"),
+    "preemptible_jobs": RedisKey("preemptible:WORKER", "zset", "while used",
+        "The worker's jobs that can be preempted, as `JobState.preemption_rank`, by priority"),
+    "preemptible_workers": RedisKey("preemptible", "zset", "while used",
+        "The workers that have such jobs, by the lowest priority among them"),
+    "worker_channel": RedisKey("worker:WORKER", "channel", "while used",
+        "To a worker: MessagePack arrays of `Command`"),
+
+    # Caches. See lua/lib/rotating_hash.lua.
+    "affinity": RedisKey("warm", "hash", "expires", "Which worker last saw each prompt prefix", _CACHED_ON),
+    "old_affinity": RedisKey("warm:old", "hash", "expires",
+        "The same, from before it last filled", _CACHED_ON),
+    "responses": RedisKey("responses", "hash", "expires",
+        "Which engine keeps each Responses reply", _KEPT_BY),
+    "old_responses": RedisKey("responses:old", "hash", "expires",
+        "The same, from before it last filled", _KEPT_BY),
+}
+
+GATEWAY_KEYS = {
+    "table": RedisKey("table", "hash", "permanent", "The API keys", {
+        "salt": HashField("Written with the first key and never removed, so it also means that keys are used"),
+        "key:DIGEST": HashField("The `ApiKey` whose secret has this SHA-256, as JSON"),
+        "name:NAME": HashField("The digest of the key with this name"),
+    }),
+    "recent": RedisKey("recent:NAME", "list", "expires",
+        "The times of a key's latest requests, newest first"),
+    "receipt": RedisKey("receipt:CALL", "string", "expires",
+        "Says that a call was applied, so that repeating it after a lost reply changes nothing"),
+}
+# fmt: on

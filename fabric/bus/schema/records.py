@@ -1,0 +1,229 @@
+"""The JSON records in Redis. Times are whole milliseconds on Redis's clock, unless a field says otherwise.
+
+A stamp is a time in microseconds, as 16 digits, that is unique in its shard. Lua writes all but `Spec`,
+and leaves out a field that is None.
+"""
+
+from typing import Any
+
+from msgspec import Struct
+
+from fabric.fleet import Role, WorkerState
+from fabric.jobs import FailedAttempt, ModelIdentity, Needs, Request, Resume, State
+
+STORED_NAMES = {
+    "body_size": "volume",
+    "failed_attempts": "setbacks",
+    "failure_streak": "streak",
+    "idempotency_hash": "once",
+    "last_assigned": "last",
+    "preemption_rank": "stake",
+    "prefix_hashes": "marks",
+    "prompt_bytes": "volume",
+    "suspects_shared_at": "crowded",
+    "unsubscribed_since": "deaf_since",
+}
+"""Fields that code calls by another name than the one that release 0.1.0 stored them under.
+
+msgspec renames them in Python, and the linker in Lua, so neither costs anything at run time.
+"""
+
+
+class Spec(Struct, frozen=True, kw_only=True, omit_defaults=True, rename=STORED_NAMES):
+    """All that is fixed about a job, except its body."""
+
+    pool: str
+    """The JSON array of its model, its route and what it requires."""
+    model: str
+    route: str
+    requires: tuple[str, ...] = ()
+    """The capabilities that its worker must have."""
+    priority: int
+    tenant: str
+    streamed: bool = False
+    content_type: str = "application/json"
+    headers: dict[str, str] = {}
+    """Passed on to the engine."""
+    volume: int
+    """The body's size in bytes, which stands in for the length of the prompt."""
+    detached: bool = False
+    """Whether it runs on with no caller waiting for it."""
+    timeout: int
+    """From its submission to its end."""
+    queue_timeout: int | None = None
+    """From its submission to its first run."""
+    keep: int
+    """How long it stays readable after its end."""
+    linger: int | None = None
+    """How long a detached job runs on with nobody reading it."""
+    max_attempts: int
+    hold: bool = False
+    """Whether output that could not be resumed is held back until it is complete."""
+    streams_calls: bool = False
+    """Whether the caller gave hold=False, and so takes tool calls in pieces."""
+    preemptible: bool = False
+    marks: tuple[str, ...] = ()
+    """Hashes of ever longer prefixes of the prompt. See lua/lib/affinity.lua."""
+    session: bool = False
+    """Whether the only such hash is that of a session's name."""
+    once: str | None = None
+    """A hash of the tenant and the idempotency key."""
+    digest: str | None = None
+    """A hash of the request, which shows an idempotency key being reused for another one."""
+    quota: str | None = None
+    """The name of the quota that it counts toward, which allows `quota_limit` unfinished jobs."""
+    quota_limit: int | None = None
+    label: str = ""
+    """Opaque text from the submitter."""
+
+    def request(self, body: bytes) -> Request:
+        return Request(self.route, body, self.model, self.streamed, self.content_type, self.headers)
+
+
+class Progress(Struct, frozen=True, kw_only=True, rename=STORED_NAMES):
+    """The part of `JobState` that Python reads."""
+
+    phase: State
+    submitted: int
+    attempts: int
+    """Those that count toward `max_attempts`."""
+    started: int | None = None
+    """When it was first assigned. Cleared if that attempt never reached an engine."""
+    began: int | None = None
+    """When its latest attempt was assigned."""
+    ended: int | None = None
+    worker_name: str | None = None
+    """The worker that has it, or had it last."""
+    code: str | None = None
+    """With `reason`, the error of a job that failed or was cancelled."""
+    reason: str | None = None
+    setbacks: tuple[FailedAttempt, ...] = ()
+    """The last 20 attempts that did not end the job. Their times are in seconds."""
+
+
+class JobState(Progress, frozen=True, kw_only=True):
+    """All that changes about a job, except what every flush needs, which has fields in the job's hash."""
+
+    callers: dict[str, bool] | None = None
+    """The ids of the submissions that wait for an attached job. None for a detached one."""
+
+    # Its place in its lane
+    entry: str
+    """The id of its entry in the lane's stream."""
+    age: str
+    """The stamp of its submission, which orders jobs across lanes."""
+    unread: bool = False
+    """Whether that entry has yet to be read."""
+    ahead: str | None = None
+    """While it is ahead of its lane, the stamp that it is sorted by there."""
+
+    # Its current attempt
+    worker: str | None = None
+    """The id of its worker, which in a pair is the decode worker."""
+    provider: str | None = None
+    """The kind of that worker's engine. It stays after the attempt."""
+    server: str | None = None
+    """The start of the replication id of the Redis server that assigned the attempt."""
+    base: int | None = None
+    """The size of the output when the attempt was assigned."""
+    counted: bool = False
+    """Whether the attempt has started, and so is included in `attempts`."""
+    prefill: str | None = None
+    """The id of a pair's prefill worker, until its part is done."""
+    pair: dict[str, dict[str, Any]] | None = None
+    """The `Profile.peer` of each worker of a pair, by role."""
+    awaits_prefill: bool = False
+    """Whether the decode worker may start only once the prefill is done."""
+
+    # How its output could be resumed
+    resume: Resume
+    needs: Needs = ()
+    closing: str | None = None
+    """The events that a finished stream still lacks, which Redis appends if the worker dies."""
+    model: ModelIdentity | None = None
+    """The model that wrote the output."""
+
+    # Retries
+    failure_streak: int = 0
+    """Failed attempts in a row, counted from the last one that added output. It sets the backoff."""
+    retry_at: int | None = None
+    """When the backoff ends."""
+    failed_on: dict[str, bool] | None = None
+    """The ids of the workers that failed it in this streak."""
+    crashes: int = 0
+    """How often an engine went away while running it."""
+    suspect: bool = False
+    """Whether that happened twice or more, so that the job may be the cause."""
+
+    # Preemption
+    yields: int = 0
+    """How often it was preempted."""
+    preemption_rank: str | None = None
+    """While it can be preempted, its member of its worker's set: digits that sort the latest start
+    first, then its id."""
+
+
+class WorkerRecord(Struct, kw_only=True, rename=STORED_NAMES):
+    """What the dispatcher needs of a worker. It repeats a little of the profile, which is large."""
+
+    id: str
+    name: str
+    provider: str
+    role: Role
+    capacity: int
+    engine: str | None = None
+    swaps: bool
+    """Whether its host swaps models in and out, so that placement must read `Profile.loaded`."""
+    state: WorkerState
+    """As of its last heartbeat; `unhealthy` also while it is being removed."""
+    drained: bool = False
+    """Whether an operator has drained it."""
+    unsubscribed_since: int | None = None
+    """When the sweep first found no subscriber on its channel."""
+    running: int
+    """Slots in use."""
+    prompt_bytes: int
+    """The sum of its jobs' body sizes, by which prefill workers are ranked."""
+    last_assigned: str | None = None
+    """The stamp of its latest assignment, for the round-robin policy."""
+    suspects: int
+    """How many of its jobs are suspects."""
+    first_suspect: int | None = None
+    """When that number last rose to one."""
+    suspects_shared_at: int | None = None
+    """When it last rose to more than one."""
+    requests: int
+    """Attempts assigned to it, of which `succeeded` and `failed` took `seconds` in all."""
+    succeeded: int
+    failed: int
+    seconds: float
+    tokens: int
+    """Output tokens since it started."""
+    pace: float | None = None
+    """Recent seconds per token."""
+
+
+class LaneRecord(Struct, kw_only=True):
+    tenant: str
+    priority: str
+    """As text, since Lua's JSON would round a large number."""
+    unread: int
+    """How many of its stream's entries are unread."""
+    read: str
+    """The id of the last entry that was read."""
+    turn: str | None = None
+    """While it has unread entries, the stamp that it is sorted by in its pool's order."""
+
+
+class PoolRecord(Struct, kw_only=True):
+    """A pool's counts of jobs. It can get no more fields, as release 0.1.0 fails on any other."""
+
+    queued: int
+    running: int
+
+
+class ModelRecord(Struct):
+    seen: int
+    """When a worker last offered the model."""
+    routes: dict[str, bool]
+    """The routes that any worker has offered it on."""

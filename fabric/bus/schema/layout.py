@@ -158,7 +158,7 @@ SHARD_KEYS = {
 
 GATEWAY_KEYS = {
     "table": RedisKey("table", "hash", "permanent", "The API keys", {
-        "salt": HashField("Written with the first key and never removed, so it also means that keys are used"),
+        "salt": HashField("Written with the first key and never removed. It also means that keys are in use"),
         "key:DIGEST": HashField("The `ApiKey` whose secret has this SHA-256, as JSON"),
         "name:NAME": HashField("The digest of the key with this name"),
     }),

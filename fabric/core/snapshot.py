@@ -63,11 +63,8 @@ def server_warnings(shard: ShardStatus, accepted: Container[str] = ()) -> Iterat
             "Redis does not allow INFO, so its eviction policy, persistence and memory cannot be checked."
             " Allow +info, or add accept=no-info to the URL's options."
         )
-    if shard.eviction_policy not in (None, "noeviction"):
-        yield (
-            f"Redis's eviction policy is {shard.eviction_policy}, which loses jobs when memory runs short."
-            " Set maxmemory-policy to noeviction."
-        )
+    if warning := eviction_warning(shard):
+        yield warning
     if shard.append_only is False and "no-aof" not in accepted:
         yield (
             "Redis has no AOF persistence, so a restart loses unfinished jobs."
@@ -78,6 +75,15 @@ def server_warnings(shard: ShardStatus, accepted: Container[str] = ()) -> Iterat
             f"Redis's memory is nearly full ({shard.used_memory / shard.max_memory:.0%} of maxmemory)."
             " At the limit, new jobs are refused."
         )
+
+
+def eviction_warning(shard: ShardStatus) -> str | None:
+    if shard.eviction_policy in (None, "noeviction"):
+        return None
+    return (
+        f"Redis's eviction policy is {shard.eviction_policy}, which loses jobs when memory runs short."
+        " Set maxmemory-policy to noeviction."
+    )
 
 
 def _mixed_weights(workers: list[WorkerStatus]) -> Iterator[str]:

@@ -140,6 +140,11 @@ class Inbox:
         for feed in list(self._states):
             feed.end(_internal_error(crash, feed))
 
+    def _fail_one(self, feed: Feed, error: Exception) -> None:
+        """A feed runs its reader's callbacks. If one raises, output may be lost, so the feed cannot go on."""
+        self._log.exception("The reader of job %s raised an error.", feed.job_id)
+        feed.end(_internal_error(error, feed))
+
     async def _listen(self) -> None:
         await self._shard.subscribe(f"inbox:{self._id}", self._receive, self._refresh_all).run()
 
@@ -147,7 +152,10 @@ class Inbox:
         feeds = self._feeds
         for delivery in producer.deliveries(message):
             for feed in feeds.get(delivery.job, ()):
-                feed.deliver(delivery)
+                try:
+                    feed.deliver(delivery)
+                except Exception as error:
+                    self._fail_one(feed, error)
 
     def _refresh_all(self) -> None:
         for feed in self._states:
@@ -209,8 +217,11 @@ class Inbox:
                     continue
                 if reading.verdict == "missing":
                     self._lost(feed)
-                else:
+                    continue
+                try:
                     feed.catch_up(position, reading)
+                except Exception as error:
+                    self._fail_one(feed, error)
 
     def _lost(self, feed: Feed) -> None:
         state = self._states[feed]

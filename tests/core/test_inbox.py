@@ -1,5 +1,7 @@
 """A bug or a damaged record shows in the log, and hangs no reader."""
 
+import asyncio
+
 import pytest
 
 import fabric
@@ -74,3 +76,13 @@ async def test_a_job_times_out_though_the_sweep_always_fails(stage, session, mon
         feed = await session.follow(await stage.submit(timeout=1))
         with pytest.raises(fabric.JobTimeout):
             await feed.read()
+
+
+async def test_a_reader_whose_callback_raises_gets_an_error_and_not_a_gap(stage, session):
+    worker, job = await stage.worker(), await stage.submit()
+    broken, sound = await session.follow(job), await session.follow(job)
+    reading = asyncio.create_task(broken.read(lambda _: 1 / 0))
+    await worker.write(job, b"text")
+    with pytest.raises(fabric.FabricError, match="ZeroDivisionError"):
+        await reading
+    assert (await sound.read()).data == b"text"

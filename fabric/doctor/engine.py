@@ -5,7 +5,7 @@ from collections.abc import AsyncIterator
 from fabric.doctor import Finding
 from fabric.errors import EngineError
 from fabric.fleet import find_model
-from fabric.worker.engine.engine import Description, Engine
+from fabric.worker.engine.engine import Engine
 
 
 async def check(engine: Engine, model: str | None) -> AsyncIterator[Finding]:
@@ -17,7 +17,9 @@ async def check(engine: Engine, model: str | None) -> AsyncIterator[Finding]:
 
     if description.models:
         models = ", ".join(description.models)
-        yield Finding("ok", f"The engine at {engine.address} ({description.provider}) serves {models:.500}.")
+        yield Finding(
+            "ok", f"The engine at {engine.address} ({description.provider.name}) serves {models:.500}."
+        )
     else:
         advice = (
             "Check the URL and load one; for a service that is no LLM, give the worker --model and --route."
@@ -32,7 +34,7 @@ async def check(engine: Engine, model: str | None) -> AsyncIterator[Finding]:
     if description.slots:
         yield Finding("ok", f"It runs {description.slots} request(s) at once.")
     else:
-        assumed = f"so a worker assumes {description.assumed_slots}"
+        assumed = f"so a worker assumes {description.provider.assumed_slots}"
         yield Finding(
             "warn", f"It does not tell how many requests it runs at once, {assumed}. Set --capacity."
         )
@@ -41,20 +43,13 @@ async def check(engine: Engine, model: str | None) -> AsyncIterator[Finding]:
         yield Finding("fail", f"It does not list the model {model}. Load it, or check the name.")
     elif model:
         yield await _resumption(engine, find_model(model, description.models) or model)
-    elif loaded := _loaded(description):
+    elif loaded := [name for name, info in description.models.items() if info.loaded]:
         for name in loaded:
             yield await _resumption(engine, name)
     elif description.models:
         yield Finding(
             "warn", "Failover was not checked, since that would load a model. Name one with --model."
         )
-
-
-def _loaded(description: Description) -> tuple[str, ...]:
-    """The models that are surely in memory. Behind a plain OpenAI-style API, any may be loaded on demand."""
-    if description.loaded is not None:
-        return description.loaded
-    return description.models if len(description.models) == 1 and description.provider != "openai" else ()
 
 
 async def _resumption(engine: Engine, model: str) -> Finding:
@@ -65,9 +60,9 @@ async def _resumption(engine: Engine, model: str) -> Finding:
         for kind, how in support.items()
         if how in ("yes", "best-effort")
     ]
-    if support.get("text") == "yes":
+    if "yes" in (support["text"], support["token_ids"]):
         return Finding("ok", f"{model} can take over an answer in mid-stream: {', '.join(kinds)}.")
-    if support.get("text") == "unknown":
+    if support["text"] == "unknown":
         return Finding("warn", f"{model} did not answer the failover probe. See the engine's log.")
     advice = "Use hold=true for sampled answers that must survive a failover."
     return Finding("warn", f"{model} cannot continue a partial answer. {advice}")

@@ -63,7 +63,9 @@ class ForkedCommand:
 
     def wait(self, timeout=None):
         if self.returncode is None:
-            if not select.select([self._monitor], [], [], timeout)[0]:
+            poller = select.poll()
+            poller.register(self._monitor, select.POLLIN)
+            if not poller.poll(None if timeout is None else 1000 * timeout):
                 raise subprocess.TimeoutExpired(self.args, timeout)
             self.returncode = self._receive()
         return self.returncode

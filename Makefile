@@ -5,7 +5,7 @@ INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --co
 PYTEST := $(BIN)/pytest --numprocesses auto --dist worksteal
 
 # The tests whose outcome can depend on the kind of Redis.
-CORE_TESTS := tests/sdk tests/bus tests/worker tests/dispatch
+CORE_TESTS := tests/sdk tests/core tests/bus tests/worker tests/dispatch
 SERVER_TESTS := $(CORE_TESTS) tests/faults/test_redis.py tests/faults/test_failover.py \
 	tests/gateway/test_keys.py tests/cli/test_status.py
 
@@ -38,11 +38,13 @@ test-valkey: .venv/.dev
 test-cluster: .venv/.dev
 	FABRIC_TEST_SERVER=valkey FABRIC_TEST_CLUSTER=1 $(PYTEST) -m "not real and not standalone" $(CORE_TESTS) $(ARGS)
 
+# Needs luacheck, which Debian calls lua-check.
 lint: .venv/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+	$(BIN)/python -m tests.bus.lint_lua
 
 # Pins the newest releases that pyproject.toml allows.
 constraints: $(BIN)/python

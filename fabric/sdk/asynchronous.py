@@ -27,8 +27,8 @@ STATUS_SECONDS = 1
 class AsyncJob:
     """A job by its id. Nothing but `cancel` cancels it, and any number of readers may follow it."""
 
-    def __init__(self, sessions: SessionPerLoop, id: str) -> None:
-        self._sessions = sessions
+    def __init__(self, callers: SessionPerLoop, id: str) -> None:
+        self._sessions = callers  # the parameter keeps its released name
         self.id = id
 
     def __repr__(self) -> str:

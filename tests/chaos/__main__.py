@@ -11,11 +11,13 @@ from pathlib import Path
 
 import uvloop
 
-from tests.chaos import faults
+from tests.chaos import crashes, faults, partial
 from tests.chaos.fleet import TOPOLOGIES, Fleet
-from tests.chaos.run import Run
+from tests.chaos.run import PATHS, Run
 from tests.support.leaks import assert_no_leaks
 from tests.support.rig import Rig
+
+DECKS = {"crashes": [crashes], "partial": [partial], "all": [crashes, partial]}
 
 say = functools.partial(print, file=sys.stderr, flush=True)
 
@@ -26,6 +28,8 @@ def main():
     parser.add_argument("--faults", type=int, default=100, help="(%(default)s)")
     parser.add_argument("--seed", type=int, default=0, help="fixes the jobs and the faults, but not timing")
     parser.add_argument("--redis", choices=TOPOLOGIES, default="single")
+    parser.add_argument("--deck", choices=DECKS, default="crashes", help="which faults (%(default)s)")
+    parser.add_argument("--tokenizer", choices=["word", "subword"], default="word", help="the engines'")
     parser.add_argument("--only", default="", metavar="WORDS", help="only the faults with this in their name")
     asked = parser.parse_args()
 
@@ -34,9 +38,15 @@ def main():
     with contextlib.ExitStack() as stack:
         rig = Rig(folder)
         stack.callback(rig.close, check_leaks=False)
-        fleet = Fleet(rig, asked.redis, pair_kind=("vllm", "sglang")[asked.seed % 2])
-        drawn, began = faults.draw(fleet, asked.seed, asked.faults, asked.only), time.monotonic()
-        report = uvloop.run(Run(fleet, asked.seed, asked.jobs, drawn, say).run())
+        fleet = Fleet(
+            rig, asked.redis, pair_kind=("vllm", "sglang")[asked.seed % 2], tokenizer=asked.tokenizer
+        )
+        kinds = [kind for module in DECKS[asked.deck] for kind in module.kinds(fleet)]
+        drawn, began = faults.draw(kinds, asked.seed, asked.faults, asked.only), time.monotonic()
+        paths = () if asked.only else PATHS  # some faults, such as a gateway's, move no answer
+        partial_failures = partial in DECKS[asked.deck]
+        run = Run(fleet, asked.seed, asked.jobs, drawn, say, partial_failures=partial_failures, paths=paths)
+        report = uvloop.run(run.run())
         if not report.broken:
             report.broken += leaks(fleet)
 

@@ -9,7 +9,9 @@ from dataclasses import dataclass, field
 import aiohttp
 
 import fabric
+from fabric.protocol.routes import CHAT
 from tests.chaos.plans import Plan
+from tests.chaos.replies import LAST_EVENTS
 
 STALL = 3.0
 _AGAIN = 0.2
@@ -31,12 +33,18 @@ class Story:
     reconnections: int = 0
 
     async def take(self, event):
+        if is_ping(event):
+            return
         self.events.append(event)
         if len(self.events) == self.plan.stall_after:
             await asyncio.sleep(STALL)
 
     def at(self, count):
         return len(self.events) == count
+
+
+def is_ping(event):
+    return event.get("type") == "ping"
 
 
 async def persist(call):
@@ -59,11 +67,13 @@ class SdkCaller:
 
     async def _attached(self, story):
         plan = story.plan
+        if plan.route != CHAT:
+            return await self._other_api(story)
         if not plan.streamed:
-            result = await self._client.generate(plan.prompt, **plan.fields, **plan.options)
+            result = await self._client.generate(**plan.body, **plan.options)
             story.job, story.events = result.job_id, [result.raw]
             return "done"
-        async with self._client.stream(plan.prompt, **plan.fields, **plan.options) as chunks:
+        async with self._client.stream(**plan.body, **plan.options) as chunks:
             story.job = chunks.job_id
             while not story.at(plan.cancel_after):
                 if (chunk := await anext(chunks, None)) is None:
@@ -71,9 +81,24 @@ class SdkCaller:
                 await story.take(chunk.raw)
         return "left"
 
+    async def _other_api(self, story):
+        plan, pending = story.plan, b""
+        if not plan.streamed:
+            story.events = [await self._client.request(plan.route, plan.body, **plan.options)]
+            return "done"
+        async with self._client.request_stream(plan.route, plan.body, stream=True, **plan.options) as reply:
+            async for data in reply:
+                story.job = reply.job_id
+                *lines, pending = (pending + data).split(b"\n")
+                for line in filter(lambda line: line.startswith(b"data:"), lines):
+                    if story.at(plan.cancel_after):
+                        return "left"
+                    await story.take(json.loads(line[5:]))
+        return "done"
+
     async def _detached(self, story):
         plan, cursor = story.plan, None
-        job = await persist(lambda: self._client.submit(plan.prompt, **plan.fields, **plan.options))
+        job = await persist(lambda: self._client.submit(**plan.body, **plan.options))
         story.job = job.id
 
         async def read():
@@ -126,8 +151,8 @@ class HttpCaller:
         headers = {
             f"X-Fabric-{name.replace('_', '-')}": str(value).lower() for name, value in options.items()
         }
-        body = plan.fields | {"messages": [{"role": "user", "content": plan.prompt}], "stream": plan.streamed}
-        return self._session.post(f"{gateway}/v1/chat/completions", json=body, headers=headers | key)
+        body = plan.body | {"stream": plan.streamed}
+        return self._session.post(gateway + plan.route, json=body, headers=headers | key)
 
     async def _read(self, reply, story, last_event):
         plan, event_id = story.plan, None
@@ -156,5 +181,6 @@ class HttpCaller:
         event = json.loads(data)
         if error := event.get("error"):
             story.message = error["message"]
-            return str(error["code"])
-        return await story.take(event)
+            return str(error.get("code") or error["type"])
+        await story.take(event)
+        return "done" if event.get("type") in LAST_EVENTS else None

@@ -4,11 +4,18 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 
 from fabric.local.server import listening
+from tests.chaos.endpoint import Endpoint
+from tests.chaos.plans import MODEL
 from tests.support import free_port, until
 from tests.support.servers import AOF, RedisServer
 from tests.support.topologies import Cluster, Sentinels
 
-TOPOLOGIES = {"single": (RedisServer, *AOF), "sentinel": (Sentinels,), "cluster": (Cluster,)}
+TOPOLOGIES = {
+    "single": (RedisServer, *AOF),
+    "sentinel": (Sentinels,),
+    "cluster": (Cluster,),
+    "endpoint": (Endpoint,),
+}
 HEARTBEAT_TTL = STALL_TIMEOUT = 3
 
 
@@ -39,7 +46,7 @@ class Site(Member):
         super().__init__(name, process, proxy)
         self.engine, self.capacity = engine, capacity
         self.peak = self.transfers = 0
-        self.muddled = False
+        self.peak_unreliable = False
         """An engine that wakes from a freeze meets hang-ups and new calls in any order, and miscounts."""
 
     def revive(self):
@@ -48,7 +55,7 @@ class Site(Member):
         self.process.until(lambda: self.process.log.count(" joined ") > joins)
 
     def note_peak(self):
-        if not self.muddled:
+        if not self.peak_unreliable:
             self.peak = max(self.peak, self.engine.stats().peak)
 
     def collect(self):
@@ -58,8 +65,8 @@ class Site(Member):
 
 
 class Fleet:
-    def __init__(self, rig, topology, pair_kind):
-        self.rig, self.topology = rig, topology
+    def __init__(self, rig, topology, pair_kind, tokenizer):
+        self.rig, self.topology, self.tokenizer = rig, topology, tokenizer
         self.redis = Member("redis", rig.use(*TOPOLOGIES[topology]))
         # The names sign tokens. They differ in length, so that two writers' bytes never line up.
         layout = [
@@ -80,13 +87,15 @@ class Fleet:
 
     def _engine(self, name, kind, role, _capacity):
         link = {} if role == "mixed" else {"link_port": free_port()}
-        return self.rig.engine(process=True, name=name, kind=kind, role=role, pace=0.005, **link)
+        model = MODEL | {"tokenizer": self.tokenizer}
+        return self.rig.engine(process=True, name=name, kind=kind, role=role, pace=0.005, **model, **link)
 
     def _site(self, engine, capacity):
         name, role = engine.settings.name, engine.settings.role
         proxy = self._proxy() if name in ("bb", "ddddd") else None
         flags = [
-            *("--name", name, "--role", role, "--capacity", capacity),
+            *("--name", name, "--role", role, "--capacity", capacity, "--capability", name),
+            *("--weights", "simulated"),  # each kind of engine describes the same weights in its own way
             *("--heartbeat", 0.5, "--heartbeat-ttl", HEARTBEAT_TTL, "--token-timeout", STALL_TIMEOUT),
             *(("--redis", proxy.url) if proxy else ()),
         ]

@@ -4,25 +4,23 @@ import json
 
 from fabric.testing import read
 from tests.chaos.faults import Harm
+from tests.chaos.replies import Broken, expect, fold
 
-
-class Broken(Exception):
-    pass
-
-
-def expect(holds, complaint):
-    if not holds:
-        raise Broken(complaint)
+_JSON_OPENING = '{"text":"'
 
 
 def check_ending(story, harms):
     """`harms` are those of the faults that were under way while the job was."""
     plan, lossy = story.plan, Harm.WRITES in harms
+    # A job whose last attempt got an error from its engine ends in that error, whose code is a status.
+    gave_up = story.ending == "engine_error" or story.ending.isdecimal() or "no attempts" in story.message
+    if gave_up and plan.default_attempts and Harm.ATTEMPTS in harms:
+        return
     allowed = {
         "done": True,
         "left": plan.cancel_after is not None,
         "job_cancelled": story.cancelled,
-        "stream_interrupted": lossy or (plan.fragile and Harm.ATTEMPTS in harms),
+        "stream_interrupted": lossy or (plan.fragile and harms & (Harm.ATTEMPTS | Harm.SICK_ENGINE)),
         "job_not_found": lossy and plan.detached,
         "bus_unavailable": Harm.OUTAGE in harms and not story.events,
         "disconnected": Harm.CONNECTIONS in harms and plan.gateway is not None,
@@ -35,30 +33,41 @@ def check_answer(story):
 
     Returns the names of the engines that wrote it.
     """
-    plan, events, done = story.plan, story.events, story.ending == "done"
-    choices = [choice for event in events for choice in event["choices"]]
-    parts = [choice["delta" if plan.streamed else "message"] for choice in choices]
-    calls = [call for part in parts for call in part.get("tool_calls", ())]
-    finishes = [choice["finish_reason"] for choice in choices if choice["finish_reason"]]
-    counts = {
-        "response ids": len({event["id"] for event in events}),
-        "roles": sum("role" in part for part in parts),
-        "finish reasons": len(finishes),
-    } | ({"tool calls": sum("id" in call for call in calls)} if plan.tool else {})
-    for what, count in counts.items():
-        expect(count == 1 or (count == 0 and not done), f"it has {count} {what}")
-    expect(not finishes or choices[-1]["finish_reason"], "it goes on after its finish reason")
+    plan, done = story.plan, story.ending == "done"
+    answer = fold(plan.route, story.events, plan.streamed)
+    kinds, calls = [kind for kind, _ in answer.blocks], answer.texts("call")
+    in_order = [kind for kind in ("reasoning", "text") if kind in kinds] + ["call"] * len(calls)
+    expect(kinds == in_order, f"its parts are {kinds}")
+    expect(len(set(answer.call_ids)) == len(calls), "two of its calls have one id")
+    expect(len(calls) == plan.calls if done else len(calls) <= plan.calls, f"it has {len(calls)} tool calls")
+    expect(answer.finished or not done, "it is done with no finish reason")
 
-    text = "".join(part.get("content") or "" for part in parts)
+    reasoning, texts = "".join(answer.texts("reasoning")), answer.texts("text")
     try:
-        if arguments := "".join(call["function"]["arguments"] for call in calls):
-            text += json.loads(arguments if done or arguments.endswith("}") else arguments + '"}')["text"]
-        reading = read(text)
+        wrapped, plain = (texts, []) if plan.shape == "json" else (calls, texts)
+        said = "".join([*plain, *(_unwrap(each, done) for each in wrapped)])
+        if plan.subword and not done:  # it may end inside a word
+            reasoning, said = (reasoning, _less_last_word(said)) if said else (_less_last_word(reasoning), "")
+        reading, thoughts = read(said, reasoning=reasoning), read(reasoning).tokens
     except ValueError as error:
         raise Broken(f"its text is damaged: {error}") from None
-    expect(not text or reading.answers(plan.prompt), "it answers another prompt")
-    expect(reading.tokens == plan.tokens or not done, f"it is done after {reading.tokens} tokens")
+    expect(not reading.tokens or reading.answers(plan.prompt), "it answers another prompt")
+    expect(thoughts == plan.thoughts or not (done or said), f"its reasoning has {thoughts} words")
+    expect(reading.tokens == plan.words or not done, f"it is done after {reading.tokens} words")
+    if done and not plan.subword:
+        expect(answer.output_tokens in (None, plan.words), f"its usage says {answer.output_tokens} tokens")
     return reading.engines
+
+
+def _unwrap(text, whole):
+    """The words in a call's arguments or in a JSON answer."""
+    if whole or text.endswith("}"):
+        return json.loads(text)["text"]
+    return "" if _JSON_OPENING.startswith(text) else text.removeprefix(_JSON_OPENING).removesuffix('"')
+
+
+def _less_last_word(text):
+    return text.rpartition(" ")[0]
 
 
 def check_record(story, status, events):
@@ -66,7 +75,6 @@ def check_record(story, status, events):
     seen = "done" if status.state == "done" else status.code
     # A gateway's reader takes [DONE] for the end, which a cancellation can still overtake.
     overtaken = story.cancelled and story.ending == "done"
-    expect(
-        seen == story.ending or overtaken, f"it ended in {story.ending}, and again in {seen or status.state}"
-    )
+    same = seen == story.ending or (seen == "engine_error" and story.ending.isdecimal())
+    expect(same or overtaken, f"it ended in {story.ending}, and again in {seen or status.state}")
     expect(events == story.events, "a second reader got another answer")

@@ -2,8 +2,10 @@
 
 import asyncio
 import collections
+import contextlib
 import functools
 import itertools
+import json
 import operator
 import time
 import traceback
@@ -14,17 +16,18 @@ import aiohttp
 import fabric
 from fabric.core.session import Session
 from tests.chaos import promises
-from tests.chaos.callers import HttpCaller, SdkCaller, Story, persist
+from tests.chaos.callers import HttpCaller, SdkCaller, Story, is_ping, persist
 from tests.chaos.faults import Harm
 from tests.chaos.plans import TIMEOUT, Plan
-from tests.chaos.promises import Broken, expect
+from tests.chaos.replies import Broken, expect
 from tests.support import eventually
 
 CALLERS = 64  # more than the fleet has slots, so that jobs queue and preempt
 FAULTS_AT_ONCE = 3
 SECOND_READING_AFTER = 2.0
 LEAST_DONE = 0.6
-PATHS = ("answers with a seam", "preemptions")
+SICK_ENGINES_TO_FAIL = 3  # a job's default attempts
+PATHS = ("answers by several engines", "preemptions")
 """A short run goes on until it has reached these."""
 
 
@@ -42,12 +45,15 @@ class Report:
 class Run:
     """Stops at the first broken promise."""
 
-    def __init__(self, fleet, seed, jobs, drawn_faults, say):
+    def __init__(self, fleet, seed, jobs, drawn_faults, say, *, partial_failures, paths):
         self.report = Report()
-        self._fleet, self._seed, self._jobs, self._say = fleet, seed, jobs, say
-        self._faults = drawn_faults
+        self._fleet, self._jobs, self._say = fleet, jobs, say
+        self._faults, self._paths = drawn_faults, paths
+        self._plan = functools.partial(
+            Plan.draw, seed, subword=fleet.tokenizer == "subword", partial_failures=partial_failures
+        )
         self._numbers = itertools.count()
-        self._raging = True
+        self._striking = True
         self._began = time.monotonic()
 
     async def run(self):
@@ -58,7 +64,7 @@ class Run:
             self._http = HttpCaller(http, [gateway.process.url for gateway in self._fleet.gateways])
             try:
                 async with asyncio.TaskGroup() as self._tasks:
-                    self._tasks.create_task(self._rage())
+                    self._tasks.create_task(self._strike_all())
                     for _ in range(CALLERS):
                         self._tasks.create_task(self._call())
                 await self._check_afterwards()
@@ -66,11 +72,16 @@ class Run:
                 self.report.broken += map(str, broken.exceptions)
         return self.report
 
-    async def _rage(self):
+    async def _strike_all(self):
         """Spreads the faults over the jobs."""
         turns = asyncio.Semaphore(FAULTS_AT_ONCE)
+        one_sick_engine = asyncio.Lock()
 
         async def strike(fault):
+            async with one_sick_engine if Harm.SICK_ENGINE in fault.harm else contextlib.nullcontext():
+                await strike_now(fault)
+
+        async def strike_now(fault):
             self._say(
                 f"{self._clock(time.monotonic())} {fault.name}: {fault.member.name}, {fault.seconds:.1f} s"
             )
@@ -87,15 +98,15 @@ class Run:
                     await asyncio.sleep(0.02)
                 await turns.acquire()
                 strikes.create_task(strike(fault))
-        self._raging = False
+        self._striking = False
 
     async def _call(self):
         """Jobs keep coming until the last fault is mended, so there may be more than were asked for."""
         report = self.report
-        while report.jobs < self._jobs or self._raging or self._unreached():
-            overdue = report.jobs > self._jobs + 5000 and not self._raging and self._unreached()
+        while report.jobs < self._jobs or self._striking or self._unreached():
+            overdue = report.jobs > self._jobs + 5000 and not self._striking and self._unreached()
             expect(not overdue, f"the run had no {overdue}")
-            story = Story(Plan.draw(self._seed, next(self._numbers)))
+            story = Story(self._plan(next(self._numbers)))
             await self._judge(story, self._live)
             if story.plan.detached and story.ending != "job_not_found":
                 self._tasks.create_task(self._judge(story, self._read_again))
@@ -109,15 +120,20 @@ class Run:
         except Exception as error:
             when = f"begun at {self._clock(story.began)}, {len(story.events)} events"
             what = {Broken: str(error), TimeoutError: "it hangs"}.get(type(error), traceback.format_exc())
-            raise Broken(f"{story.job} ({when}): {what}. {story.plan}") from None
+            events = self._fleet.rig.folder / f"question-{story.plan.number}.jsonl"
+            events.write_text("".join(f"{json.dumps(event)}\n" for event in story.events))
+            raise Broken(f"{story.job} ({when}): {what}. {story.plan}. Its events are in {events}") from None
 
     async def _live(self, story):
         await (self._sdk if story.plan.gateway is None else self._http).run(story)
         self.report.endings[story.ending] += 1
-        self.report.jobs += story.job is not None and story.ending != "bus_unavailable"
+        self.report.jobs += bool(story.job or story.events) and story.ending != "bus_unavailable"
         writers = promises.check_answer(story)
         promises.check_ending(story, self._harms_since(story.began))
-        self.report.seen["answers with a seam"] += len(writers) > 1
+        if len(writers) > 1:
+            plan = story.plan
+            kinds = [plan.route.rpartition("/v1/")[2], plan.shape, *["reasoning"] * plan.thinks]
+            self.report.seen.update(["answers by several engines", *(f"resumed {kind}" for kind in kinds)])
         self.report.seen["reconnections"] += story.reconnections
 
     async def _read_again(self, story):
@@ -162,11 +178,13 @@ class Run:
         expect(endings["done"] >= LEAST_DONE * endings.total(), "too few jobs were done to prove anything")
 
     def _unreached(self):
-        return next((path for path in PATHS if not self.report.seen[path]), None)
+        return next((path for path in self._paths if not self.report.seen[path]), None)
 
     def _harms_since(self, began):
-        now = time.monotonic()
-        return functools.reduce(operator.or_, (f.harm for f in self._faults if f.met(began, now)), Harm.NONE)
+        met = [fault for fault in self._faults if fault.met(began, time.monotonic())]
+        harms = functools.reduce(operator.or_, (fault.harm for fault in met), Harm.NONE)
+        sick = {fault.member for fault in met if Harm.SICK_ENGINE in fault.harm}
+        return harms | Harm.ATTEMPTS if len(sick) >= SICK_ENGINES_TO_FAIL else harms
 
     def _clock(self, moment):
         return f"{moment - self._began:.1f} s"
@@ -178,6 +196,6 @@ async def _events_of(job):
     try:
         async for chunk in job.stream():
             events.append(chunk.raw)
-    except (fabric.JobCancelled, fabric.StreamInterrupted):
+    except (fabric.JobCancelled, fabric.StreamInterrupted, fabric.EngineError):
         pass
-    return events
+    return [event for event in events if not is_ping(event)]

@@ -31,9 +31,12 @@ async def read(request: web.Request, limit: int, reservation: Reservation) -> by
     """The decompressed body. One whose declared length does not fit is refused unread."""
     content, encoding = request.content, request.headers.get("Content-Encoding", "identity").lower()
     decoder = None if encoding in ("identity", "") else _ContentDecoder(encoding)
+    if content.is_eof() and not decoder:  # a small body usually comes with its headers
+        chunk = content.read_nowait()
+        _reserve(len(chunk), limit, reservation)
+        return chunk
     _reserve(request.content_length or 0, limit, reservation)
-    expects_continue = not content.is_eof() and request.headers.get("Expect", "").lower() == "100-continue"
-    if expects_continue and request.version >= HttpVersion11:
+    if request.headers.get("Expect", "").lower() == "100-continue" and request.version >= HttpVersion11:
         await request.writer.write(b"HTTP/1.1 100 Continue\r\n\r\n")
 
     body, received = bytearray(), 0  # not a list of chunks, since a client may make them a byte each

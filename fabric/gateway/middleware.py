@@ -52,7 +52,8 @@ def cors(allowed: Iterable[str]) -> Middleware:
 
     @web.middleware
     async def allow(request: web.Request, handler: Handler) -> web.StreamResponse:
-        headers = request[CORS_HEADERS] = {"Vary": "Origin"}
+        headers = {"Vary": "Origin"}
+        CORS_HEADERS.set(headers)
         origin = "*" if "*" in origins else request.headers.get("Origin", "")
         if origin in origins:
             headers["Access-Control-Allow-Origin"] = origin
@@ -115,7 +116,8 @@ def shutdown(connections: ConnectionManager, *, exempt: Container[Handler]) -> M
     async def track(request: web.Request, handler: Handler) -> web.StreamResponse:
         if connections.draining and request.match_info.handler not in exempt:
             raise ShuttingDown("This gateway is shutting down. Try again")
-        task = connections.request_started(request.protocol)
+        connection = request.protocol
+        task = connections.request_started(connection)
         try:
             return await handler(request)
         except asyncio.CancelledError:
@@ -124,7 +126,7 @@ def shutdown(connections: ConnectionManager, *, exempt: Container[Handler]) -> M
             task.uncancel()
             raise ShuttingDown("This gateway shut down before the answer's end") from None
         finally:
-            connections.request_ended(request.protocol)
+            connections.request_ended(connection)
 
     return track
 

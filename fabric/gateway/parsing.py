@@ -32,10 +32,6 @@ class RequestOptions(Struct):
     detach: bool = False
     respond_async: bool = False
 
-    @property
-    def detached(self) -> bool:
-        return self.detach or self.respond_async
-
 
 def parse_headers(headers: Mapping[str, str]) -> RequestOptions:
     found: dict[str, str] = {}
@@ -68,6 +64,7 @@ class _RoutingFields(Struct, gc=False):
     stream_format: Raw = Raw()  # how speech asks for events
 
 
+_SSE_FORMAT = Raw(b'"sse"')
 _decode = msgspec.json.Decoder(_RoutingFields).decode
 
 # `Model`, `MODEL` and the rest. A struct finds them without building a dict of all the body's keys.
@@ -85,7 +82,7 @@ def parse_body(route: str, content_type: str, body: bytes, headers: dict[str, st
         fields = _parse_json(body)
     # Speech has no `stream` field in OpenAI's API: its audio is simply sent as it is made.
     by_default = route == routes.SPEECH and fields.stream is None
-    streamed = by_default or bool(fields.stream) or fields.stream_format == Raw(b'"sse"')
+    streamed = by_default or bool(fields.stream) or fields.stream_format == _SSE_FORMAT
     return Request(route, body, fields.model or None, streamed, content_type, headers)
 
 

@@ -59,9 +59,9 @@ class DirectResponse(web.StreamResponse):
         lines = _common_headers(head, self._framed, self._reusable, int(time.time()))
         for name, value in headers.items():
             lines += f"{name}: {value}\r\n"
-        self._send(f"{lines}\r\n".encode(errors="replace") + (self._frame(data) if data else b""))
         if not self._framed:
             self._reset_on_close(True)
+        self.write_nowait(data, prefix=f"{lines}\r\n".encode(errors="replace"))
 
     @property
     def keep_alive(self) -> bool:
@@ -70,13 +70,11 @@ class DirectResponse(web.StreamResponse):
     def force_close(self) -> None:
         self._reusable = False
 
-    @property
-    def backlog(self) -> int:
-        """The bytes that wait for the client to read."""
-        return self._transport.get_write_buffer_size()
-
-    def write_nowait(self, data: bytes) -> None:
-        self._send(self._frame(data))
+    def write_nowait(self, data: bytes, prefix: bytes = b"") -> None:
+        """Sends `data` as one chunk. It must not be empty, since an empty chunk ends the body."""
+        if not self._transport.is_closing():
+            framed = b"%b%x\r\n%b\r\n" % (prefix, len(data), data) if self._framed else prefix + data
+            self._transport.write(framed)
 
     def abort(self) -> None:
         """Closes with the body unfinished, so that the client cannot take it for whole."""
@@ -87,17 +85,12 @@ class DirectResponse(web.StreamResponse):
         """The headers have been sent."""
 
     async def write_eof(self, data: bytes = b"") -> None:
+        if self._transport.is_closing():
+            return
         if self._framed:
-            self._send(b"0\r\n\r\n")
-        elif not self._transport.is_closing():
+            self._transport.write(b"0\r\n\r\n")
+        else:
             self._reset_on_close(False)
-
-    def _frame(self, data: bytes) -> bytes:
-        return b"%x\r\n%b\r\n" % (len(data), data) if self._framed else data
-
-    def _send(self, data: bytes) -> None:
-        if not self._transport.is_closing():
-            self._transport.write(data)
 
     def _reset_on_close(self, reset: bool) -> None:
         """HTTP/1.0, which nginx speaks by default, ends a body by closing, so a cut one would look whole.
@@ -145,6 +138,7 @@ class Relay:
         self.source = source
         self._request = request
         self._transport = cast(asyncio.Transport, request.transport)  # the request loses it on a hang-up
+        self._headers = job_headers(source.job_id) | CORS_HEADERS.get({})
         self._on_first_output = on_first_output
 
     async def run(self, watched: set["Relay"]) -> web.StreamResponse:
@@ -176,7 +170,7 @@ class Relay:
         """Ends the reply with the error, in the best way that is still open."""
         if self.stream is None:
             response = error_response(error, self.source.route)
-            response.headers.update(job_headers(self.source.job_id))
+            response.headers.update(self._headers)
             return response
         if self.stream.sends_events:
             self.stream.write_nowait(self._error_event(error))
@@ -189,16 +183,23 @@ class Relay:
         self._start(self.source.head or _EVENT_STREAM, self._COMMENT)
 
     def send_keep_alive(self) -> None:
-        if self.stream is not None and self.stream.sends_events and not self.stream.backlog:
+        if (
+            self.stream is not None
+            and self.stream.sends_events
+            and not self._transport.get_write_buffer_size()
+        ):
             self.stream.write_nowait(self._COMMENT)
             self.silence = 0.0
 
     def _tap(self, data: bytes) -> bool:
         """The inbox calls this for every token. It declines while the client is behind."""
-        stream = self.stream
-        if stream is not None and (stream.backlog > _HIGH_WATER or self.first_output is None):
-            return False  # or, after an early start, until `run` has checked the content type
-        self._write(data)
+        if self.stream is None:
+            self._write(data)
+        elif self.first_output and self._transport.get_write_buffer_size() <= _HIGH_WATER:
+            self._last, self.silence = data, 0.0
+            self.stream.write_nowait(data)
+        else:  # after an early start, `run` must first check the content type
+            return False
         return True
 
     def _write(self, data: bytes) -> None:
@@ -213,8 +214,8 @@ class Relay:
                 self._on_first_output()
 
     def _start(self, head: Head, data: bytes) -> None:
-        headers = job_headers(self.source.job_id) | self._request.get(CORS_HEADERS, {})
-        self.stream, self.silence = DirectResponse(self._request, self._transport, head, headers, data), 0.0
+        self.stream = DirectResponse(self._request, self._transport, head, self._headers, data)
+        self.silence = 0.0
 
     def _fits_stream(self) -> bool:
         """False if an early start promised SSE, and the engine then sent something else."""
@@ -222,7 +223,7 @@ class Relay:
 
     def _unary(self, head: Head, body: bytes) -> web.Response:
         response = bytes_response(body, head.content_type, head.status)
-        response.headers.update(job_headers(self.source.job_id))
+        response.headers.update(self._headers)
         return response
 
     def _empty(self) -> web.Response:

@@ -1,9 +1,11 @@
 """Builds unary replies, and the headers that they share with streams."""
 
+from contextvars import ContextVar
+
 import msgspec
 from aiohttp import web
 
-CORS_HEADERS: web.RequestKey[dict[str, str]] = web.RequestKey("cors_headers")
+CORS_HEADERS: ContextVar[dict[str, str]] = ContextVar("cors_headers")
 """Left by the CORS middleware for a stream, which sends its headers before that middleware sees it."""
 
 

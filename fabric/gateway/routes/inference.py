@@ -48,11 +48,12 @@ class InferenceRoutes:
 
     async def submit(self, request: web.Request) -> web.StreamResponse:
         grant, asked = request[GRANT], parsing.parse_headers(request.headers)
-        options = grant.options(asked.job_options, asked.detached)
+        detached = asked.detach or asked.respond_async
+        options = grant.options(asked.job_options, detached)
         with Reservation(self._limits, grant.tenant) as reservation:
-            job, labels = await self._read_job(request, asked, options, reservation)
+            job, labels = await self._read_job(request, grant, asked, options, reservation)
 
-            if asked.detached:
+            if detached:
                 job_id, ticket = await self._submit_detached(job, options, grant, asked)
                 del job  # Redis has the body now
                 reservation.release_bytes()
@@ -78,12 +79,13 @@ class InferenceRoutes:
     async def _read_job(
         self,
         request: web.Request,
+        grant: Grant,
         asked: parsing.RequestOptions,
         options: JobOptions,
         reservation: Reservation,
     ) -> tuple[Request, JobLabels]:
         content = await body.read(request, self._limits.max_body, reservation)
-        began, grant = time.monotonic(), request[GRANT]
+        began = time.monotonic()
         content_type = request.headers.get("Content-Type", "")
         job = parsing.parse_body(request.path, content_type, content, asked.forwarded)
         model = await self._models.resolve(grant, job)

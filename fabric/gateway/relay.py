@@ -30,6 +30,7 @@ END = "end"
 """The id of an event after which a job has no more to say."""
 
 _HIGH_WATER = 2**16  # the transport's own limit, above which `drain` waits
+_DONE = sse.encode(sse.DONE)
 _NO_HEAD = Head(200, "")
 _EVENT_STREAM = Head(200, sse.CONTENT_TYPE)
 _LINGER = struct.Struct("HH" if sys.platform == "win32" else "ii")
@@ -41,6 +42,8 @@ class DirectResponse(web.StreamResponse):
     Making one sends its headers and first data, in one packet. As with any response, aiohttp calls
     `write_eof` when the handler returns it.
     """
+
+    _ended = False
 
     def __init__(
         self,
@@ -85,11 +88,13 @@ class DirectResponse(web.StreamResponse):
         """The headers have been sent."""
 
     async def write_eof(self, data: bytes = b"") -> None:
-        if self._transport.is_closing():
+        if self._ended or self._transport.is_closing():
             return
+        self._ended = True
         if self._framed:
-            self._transport.write(b"0\r\n\r\n")
+            self._transport.write(b"%x\r\n%b\r\n0\r\n\r\n" % (len(data), data) if data else b"0\r\n\r\n")
         else:
+            self._transport.write(data)
             self._reset_on_close(False)
 
     def _reset_on_close(self, reset: bool) -> None:
@@ -156,7 +161,10 @@ class Relay:
             while piece := await source.read(self._tap):
                 if not self._fits_stream():
                     raise EngineError("The engine did not answer this streamed request with SSE events")
-                if data := self._encode(piece):
+                data = self._encode(piece)
+                if self.stream is not None and self._is_last(piece):
+                    await self.stream.write_eof(data)  # one packet for both
+                elif data:
                     self._write(data)
                     await self._request.writer.drain()
             return self._empty() if self.stream is None else self.stream
@@ -195,11 +203,16 @@ class Relay:
         """The inbox calls this for every token. It declines while the client is behind."""
         if self.stream is None:
             self._write(data)
-        elif self.first_output and self._transport.get_write_buffer_size() <= _HIGH_WATER:
-            self._last, self.silence = data, 0.0
-            self.stream.write_nowait(data)
-        else:  # after an early start, `run` must first check the content type
+            return True
+        # `run` takes the first output after an early start, to check its type, and the last, to end the body.
+        if (
+            not self.first_output
+            or data.endswith(_DONE)
+            or self._transport.get_write_buffer_size() > _HIGH_WATER
+        ):
             return False
+        self._last, self.silence = data, 0.0
+        self.stream.write_nowait(data)
         return True
 
     def _write(self, data: bytes) -> None:
@@ -216,6 +229,10 @@ class Relay:
     def _start(self, head: Head, data: bytes) -> None:
         self.stream = DirectResponse(self._request, self._transport, head, self._headers, data)
         self.silence = 0.0
+
+    def _is_last(self, piece: Piece) -> bool:
+        outcome = self.source.outcome
+        return bool(self.first_output and outcome and outcome.state == "done" and piece.data.endswith(_DONE))
 
     def _fits_stream(self) -> bool:
         """False if an early start promised SSE, and the engine then sent something else."""

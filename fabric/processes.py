@@ -21,18 +21,18 @@ log = logging.getLogger(__name__)
 FIRST_BACKOFF = 0.5
 LONGEST_BACKOFF = 30.0
 STEADY_AFTER = 60.0
-"""Seconds of life after which an engine's next death starts the backoff afresh."""
+"""Seconds of uptime after which the restart backoff is reset."""
 
-# Nobody writes to the keeper's stdin, so `read` returns when the parent is gone, however it went.
+# Nobody writes to the watchdog's stdin, so `read` returns when the parent is gone, however it went.
 # SIGTERM comes first because a wrapper such as `docker run` must pass it on to what it started.
-_KEEPER = "trap '' HUP INT TERM; read _; kill -s TERM 0; sleep 2; kill -s KILL 0"
+_WATCHDOG = "trap '' HUP INT TERM; read _; kill -s TERM 0; sleep 2; kill -s KILL 0"
 
 
 class ProcessGroup:
     """A command and all that it starts. They end on `stop()`, or when this process dies.
 
-    The group's leader is a shell that only waits for our death. It starts before the command and is
-    reaped after it, so the command is never unguarded and the group's id is never someone else's.
+    The group's leader is a watchdog shell that waits for this process to exit. It starts before the command
+    and is reaped after it, so the command is always watched, and the group's id cannot be reused meanwhile.
     """
 
     def __init__(
@@ -46,8 +46,8 @@ class ProcessGroup:
         """`output` takes both stdout and stderr. Without it they are this process's own."""
         if sys.platform == "win32":
             raise InvalidRequest("Starting servers needs Linux or macOS. On Windows, use WSL.")
-        self._keeper = subprocess.Popen(
-            ["/bin/sh", "-c", _KEEPER],
+        self._watchdog = subprocess.Popen(
+            ["/bin/sh", "-c", _WATCHDOG],
             env={"PATH": os.defpath},
             stdin=subprocess.PIPE,
             stdout=subprocess.DEVNULL,
@@ -62,7 +62,7 @@ class ProcessGroup:
                 stdin=subprocess.DEVNULL,
                 stdout=output,
                 stderr=output,
-                process_group=self._keeper.pid,
+                process_group=self._watchdog.pid,
             )
         except OSError as error:
             self._kill()
@@ -70,9 +70,9 @@ class ProcessGroup:
 
     def signal(self, number: int) -> None:
         """Signals every process of the group."""
-        if self._keeper.returncode is None:
+        if self._watchdog.returncode is None:
             with contextlib.suppress(PermissionError):  # macOS, when only zombies are left
-                os.killpg(self._keeper.pid, number)
+                os.killpg(self._watchdog.pid, number)
 
     def stop(self, grace: float = 10) -> None:
         """Gives the command `grace` seconds to obey SIGTERM, then kills whatever is left."""
@@ -87,7 +87,7 @@ class ProcessGroup:
 
     def _kill(self) -> None:
         self.signal(signal.SIGKILL)
-        with self._keeper:  # closes its pipe and reaps it
+        with self._watchdog:  # closes its pipe and reaps it
             pass
 
 
@@ -97,26 +97,26 @@ def describe_exit(status: int) -> str:
 
 
 async def supervise(command: str, *, stuck: Callable[[float], bool]) -> NoReturn:
-    """Keeps `command` running until cancelled, and replaces it when `stuck`, given its time of birth.
+    """Keeps `command` running until cancelled, and restarts it if it exits or `stuck(start_time)`.
 
     Raises InvalidRequest if the command is malformed or cannot be run at all.
     """
     argv = _split(command)
     backoff = FIRST_BACKOFF
     while True:
-        group, born = ProcessGroup(argv), time.monotonic()
+        group, started = ProcessGroup(argv), time.monotonic()
         # Only the program is logged: its arguments may hold an API key.
         log.info("started the engine", extra={"fields": {"program": argv[0], "pid": group.process.pid}})
         try:
-            while (status := group.process.poll()) is None and not stuck(born):
+            while (status := group.process.poll()) is None and not stuck(started):
                 await asyncio.sleep(0.1)
         finally:
             with anyio.CancelScope(shield=True):
                 await asyncio.to_thread(group.stop)
-        if time.monotonic() - born > STEADY_AFTER:
+        if time.monotonic() - started > STEADY_AFTER:
             backoff = FIRST_BACKOFF
-        fate = "stayed unhealthy" if status is None else describe_exit(status)
-        log.warning("the engine %s; starting it again in %g s", fate, backoff)
+        cause = "stayed unhealthy" if status is None else describe_exit(status)
+        log.warning("the engine %s; starting it again in %g s", cause, backoff)
         await asyncio.sleep(backoff)
         backoff = min(2 * backoff, LONGEST_BACKOFF)
 

@@ -19,32 +19,32 @@ T = TypeVar("T")
 
 def run(main: Coroutine[Any, Any, T]) -> T:
     """Runs on uvloop where there is one, with as many sockets as the system allows."""
-    gc.freeze()  # what was imported stays, so the collector need never look at it
-    gc.set_threshold(10_000)  # and a job's objects are mostly gone by the time that it looks
+    gc.freeze()  # imported modules live for ever, so the garbage collector can skip them
+    gc.set_threshold(10_000)  # collecting rarely is cheap, since reference counts free a job's objects
     if sys.platform == "win32":
         return asyncio.run(main)
     import resource
 
     import uvloop
 
-    most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     with contextlib.suppress(ValueError):  # macOS refuses its own "unlimited"
-        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))
     return uvloop.run(main)
 
 
 @functools.lru_cache(maxsize=1)
-def _second(timestamp: int) -> str:
+def _format_second(timestamp: int) -> str:
     return str(datetime.fromtimestamp(timestamp))
 
 
-class _Lines(logging.Handler):
-    """One line per record. Facts go in `extra={"fields": {...}}`, and so stay apart in JSON."""
+class _LineHandler(logging.Handler):
+    """Writes one line per record, as text or JSON. Structured fields go in `extra={"fields": {...}}`."""
 
     def __init__(self) -> None:
         super().__init__()
         self.installed = self.as_json = False
-        self.unwritten: list[str] = []
+        self.pending: list[str] = []
 
     def emit(self, record: logging.LogRecord) -> None:
         trace = logging.Formatter().formatException(record.exc_info) if record.exc_info else ""
@@ -54,35 +54,35 @@ class _Lines(logging.Handler):
 
     def add(self, level: str, message: str, fields: Mapping[str, object], trace: str = "") -> None:
         second, millisecond = divmod(time.time_ns() // 1_000_000, 1000)
-        now = f"{_second(second)},{millisecond:03}"
+        now = f"{_format_second(second)},{millisecond:03}"
         if self.as_json:
             record = {"time": now, "level": level, "message": message, **fields}
             line = json.dumps(record | {"trace": trace} if trace else record)
         else:
-            facts = "".join([f" {name}={value!r}" for name, value in fields.items()])
-            line = f"{now} {level} {message}{facts}"
+            pairs = "".join([f" {name}={value!r}" for name, value in fields.items()])
+            line = f"{now} {level} {message}{pairs}"
             line = f"{line}\n{trace}" if trace else line
-        self.unwritten.append(f"{line}\n")
+        self.pending.append(f"{line}\n")
 
     def flush(self) -> None:
-        lines, self.unwritten = self.unwritten, []
+        lines, self.pending = self.pending, []
         if lines:
             with contextlib.suppress(OSError):  # a full disk must not stop the jobs
                 sys.stderr.write("".join(lines))
 
 
-_lines = _Lines()
+_handler = _LineHandler()
 
 
 def log_to_stderr(*, as_json: bool = False) -> None:
-    _lines.installed, _lines.as_json = True, as_json
-    logging.basicConfig(handlers=[_lines], level=logging.WARNING, force=True)
+    _handler.installed, _handler.as_json = True, as_json
+    logging.basicConfig(handlers=[_handler], level=logging.WARNING, force=True)
     logging.getLogger("fabric").setLevel(logging.INFO)
 
 
 def log_job(message: str, fields: Mapping[str, object]) -> None:
-    """The line that every job gets. By way of `logging` it would be a tenth of a short job's cost."""
-    if _lines.installed:
-        if not _lines.unwritten:  # jobs that end in one turn of the loop share one write
-            asyncio.get_running_loop().call_soon(_lines.flush)
-        _lines.add("info", message, fields)
+    """Logs a job's line. It bypasses `logging`, which would take a tenth of a short job's CPU time."""
+    if _handler.installed:
+        if not _handler.pending:  # jobs that end in one turn of the loop share one write
+            asyncio.get_running_loop().call_soon(_handler.flush)
+        _handler.add("info", message, fields)

@@ -118,7 +118,7 @@ class _Collected(Collector):
 
 
 def _gauges(fleet: Fleet, known: set[str]) -> Iterator[Metric]:
-    for name, field, meaning in (
+    for name, field, description in (
         ("fabric_queued_jobs", "queued", "Jobs waiting for a slot."),
         ("fabric_running_jobs", "running", "Jobs that a worker has."),
         ("fabric_capacity", "capacity", "Slots of the ready workers that serve the model."),
@@ -127,7 +127,7 @@ def _gauges(fleet: Fleet, known: set[str]) -> Iterator[Metric]:
         for model in fleet.models:
             # The SDK can queue jobs under any name, so those that no worker has served share a label.
             totals[model.name if model.name in known else _UNKNOWN] += getattr(model, field)
-        gauge = GaugeMetricFamily(name, meaning, labels=["model"])
+        gauge = GaugeMetricFamily(name, description, labels=["model"])
         for label, total in totals.items():
             gauge.add_metric([label], total)
         yield gauge

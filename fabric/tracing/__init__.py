@@ -15,8 +15,8 @@ _PROTOCOLS = ("OTEL_EXPORTER_OTLP_TRACES_PROTOCOL", "OTEL_EXPORTER_OTLP_PROTOCOL
 
 
 def tracer() -> "Tracer | None":
-    """None until the process has a tracer provider, whether its own or from `start`. Not for every job."""
-    # That the API is loaded proves nothing: redis-py imports it wherever it is installed.
+    """None until the process has a tracer provider, whether its own or from `start`. Call it once."""
+    # OpenTelemetry's API may be loaded with tracing off, since redis-py imports it wherever it is installed.
     api = sys.modules.get("opentelemetry.trace")
     if not api or isinstance(api.get_tracer_provider(), api.ProxyTracerProvider):
         return None

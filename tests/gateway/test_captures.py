@@ -26,7 +26,9 @@ def test_a_recorded_reply(web, engine, capture):
         request = capture.request | {"model": "m"}
         call = web.post(request, headers | ONCE, path=capture.route)
 
-        assert engine.requests()[-1].json == request
+        sent = engine.requests()[-1].json
+        sent.pop("return_token_ids", None)  # the worker's own addition, for resuming
+        assert sent == request
         assert (call.status, call.headers["Content-Type"]) == (capture.status, capture.content_type)
         if capture.name.startswith("died"):
             *seen, last = call.events

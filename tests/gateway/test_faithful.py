@@ -73,8 +73,8 @@ def test_speech_streams_without_being_asked_to(web, engine):
 @pytest.mark.parametrize("route", ["audio/translations", "images/edits", "images/variations"])
 def test_the_other_uploads_are_passed_on(web, engine, route):
     body, headers = form(file=NOISE, model=b"m")
-    engine.reply(b'{"text": "hi"}')
-    assert web.post(body, headers, path=f"/v1/{route}").json == {"text": "hi"}
+    engine.reply(b"not JSON", content_type="text/plain")
+    assert web.post(body, headers, path=f"/v1/{route}").body == b"not JSON"
     assert (engine.requests()[-1].route, engine.requests()[-1].body) == (f"/v1/{route}", body)
 
 
@@ -312,17 +312,17 @@ def test_the_callers_error_is_the_engines_own_event_or_else_the_status(web, engi
 @pytest.mark.parametrize("ending", [b"", typed("error", error={"type": "overloaded_error"})])
 def test_a_broken_answer_raises_in_each_dialects_own_client(site, web, engine, ending):
     engine.reply(*RESPONSE, ending, content_type=SSE, times=2)
-    last = web.post(streamed(), path="/v1/responses").events[-1]
+    last = web.post(streamed(), ONCE, path="/v1/responses").events[-1]
     assert (last.name, last.json["code"], last.json["sequence_number"]) == ("error", "stream_interrupted", 3)
     client = web.openai()
     with pytest.raises(openai.APIError) as raised:
-        list(client.responses.create(model="m", input="hi", stream=True))
+        list(client.responses.create(model="m", input="hi", stream=True, extra_headers=ONCE))
     assert raised.value.code == "stream_interrupted"
 
     engine.reply(*MESSAGE, ending, content_type=SSE)
     client = site.rig.own(anthropic.Anthropic(base_url=web.url, api_key="-", max_retries=0))
     with pytest.raises(anthropic.APIStatusError) as raised:
-        list(client.messages.create(**streamed()))
+        list(client.messages.create(**streamed(), extra_headers=ONCE))
     assert raised.value.body["error"]["code"] == "stream_interrupted"
     assert engine.requests()[-1].headers["anthropic-version"]
 

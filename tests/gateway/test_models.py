@@ -9,6 +9,12 @@ def listed(web):
     return [card["id"] for card in web.get("/v1/models").json["data"]]
 
 
+def test_a_model_has_its_engines_context_length(web):
+    length = web.post({"model": "m", "prompt": "hi"}, path="/tokenize").json["max_model_len"]
+    for card in web.get("/v1/models").json["data"][0], web.get("/v1/models/m").json:
+        assert (card["max_model_len"], card["context_length"], card["max_input_tokens"]) == (length,) * 3
+
+
 def test_tokenize_is_passed_on(web):
     assert web.post({"model": "m", "prompt": "hi"}, path="/tokenize").json["count"]
 

@@ -10,7 +10,7 @@ import pytest
 
 from fabric.local.server import listening
 from fabric.testing import read
-from tests.gateway.web import ASYNC, DETACH, DONE, ONCE, SSE, Web, chat, data, streamed, text
+from tests.gateway.web import ASYNC, DETACH, DONE, ONCE, SSE, Web, chat, data, delta, streamed, text
 from tests.support import free_port, until
 
 FLAGS = ["--keep-alive", 0.1, "--keep-alive-after", 0.2]
@@ -44,6 +44,21 @@ def test_a_held_answer_gets_comments_until_it_is_whole(site, web, engine):
     assert [call.line() for _ in range(6)] == [COMMENT, b"\n"] * 3
     engine.release()
     assert [event.json for event in call.events] == [{"delta": "hi"}, {"text": "hi"}]
+
+
+def test_a_tool_call_is_held_behind_comments_unless_the_header_says_false(site, web, engine):
+    calls = [{"name": "f", "arguments": '{"a"'}, {"arguments": ":1}"}]
+    said = [delta(tool_calls=[{"index": 0, "function": part}]) for part in calls]
+    for headers in {}, {"X-Fabric-Hold": "false"}:
+        engine.reply(*said, delta("tool_calls"), DONE)
+        engine.inject("hold", after=1)
+        call = web.start(streamed(), headers)
+        site.held()
+        lines = [call.line() for _ in range(8)]
+        assert COMMENT in lines
+        assert any(b"tool_calls" in line for line in lines) == bool(headers)
+        engine.release()
+        assert call.body.endswith(DONE)
 
 
 def test_an_error_after_an_early_status_line_is_an_event_of_the_api(site, web, engine):

@@ -230,9 +230,10 @@ def test_a_broken_stream_goes_on(client, engine, fault):
 
 
 def test_an_answer_that_cannot_go_on_raises_with_its_text(client, engine):
-    engine.reply(event(choice(reasoning="hm")), say("half an "), say("ans"))
+    half_a_call = {"index": 0, "id": "c", "type": "function", "function": {"name": "f", "arguments": "{"}}
+    engine.reply(say("half an "), say("ans"), event(choice(tool_calls=[half_a_call])))
     seen = []
-    with client.stream("hi", model="m") as chunks:
+    with client.stream("hi", model="m", hold=False) as chunks:
         with pytest.raises(fabric.StreamInterrupted) as caught:
             seen.extend(chunks)
         assert caught.value.text == text_of(seen) == "half an ans"

@@ -4,6 +4,7 @@ import json
 from typing import NamedTuple
 
 from fabric.protocol import routes
+from fabric.testing import read
 
 ROUTES = {"chat": routes.CHAT, "responses": routes.RESPONSES, "messages": routes.MESSAGES}
 SCHEMA = {
@@ -49,6 +50,13 @@ def final_message(api, stream):
         stream
     )
     return Final(reasoning.strip(), text.strip(), calls, finish)
+
+
+def words_of(final, kind):
+    """The simulated engine's words in a final message. Raises if one is missing, repeated or spliced in."""
+    text = json.loads(final.text)["text"] if kind == "json" else final.text
+    said = text + "".join(arguments["text"] for _, arguments in final.calls)
+    return read(f" {said.lstrip()}", reasoning=f" {final.reasoning}" if final.reasoning else "")
 
 
 def _client(kind, stream):

@@ -1,12 +1,14 @@
 """An engine's kind, models, slots and health, from what it serves."""
 
+import json
+
 import pytest
 
 from fabric.errors import EngineError
 from fabric.testing import SimulatedEngine
 from fabric.worker.engine.providers import ModelInfo, Provider
 from tests import captures
-from tests.engines.wire import CLOSE, HANG, document, reply
+from tests.engines.wire import CLOSE, HANG, attempt, chat, document, reply
 
 
 def recorded(capture):
@@ -168,3 +170,30 @@ async def test_a_check_that_gets_no_answer_fails(wire, engine, monkeypatch):
     monkeypatch.setattr(Provider, "health_timeout", 0.05)
     wire.pages["/health"] = [HANG]
     assert not await engine.check()
+
+
+async def test_an_api_under_another_path_than_v1_is_served(wire, connect):
+    wire.pages["/v3/models"] = models("OVMS")
+    engine = await connect(url=f"{wire.url}/v3")
+    assert summary(await engine.describe())[:2] == ("openai", ("m",))
+    assert await engine.check()
+    await attempt(engine)
+    assert wire.requests[0].route == "/v3/chat/completions"
+
+
+async def test_an_sglang_adapter_is_asked_for_by_the_name_that_chooses_it(wire, connect):
+    listed = [
+        {"id": "base", "owned_by": "sglang"},
+        {"id": "m", "owned_by": "sglang", "parent": "base", "root": "/lora"},
+    ]
+    wire.pages["/v1/models"] = document({"data": listed})
+    engine = await connect()
+    await engine.describe()
+    wire.replies.append(document({"model": "base:m", "choices": [{"finish_reason": "stop"}]}))
+    output = await attempt(engine, chat(stream=False))
+    assert (wire.requests[0].json["model"], json.loads(output.data)["model"]) == ("base:m", "m")
+
+
+async def test_ollama_is_given_the_token_limit_under_the_name_that_it_obeys(wire, connect):
+    await attempt(await connect("ollama"), chat(max_completion_tokens=7))
+    assert wire.requests[0].json["max_tokens"] == 7

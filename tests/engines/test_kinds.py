@@ -2,15 +2,16 @@
 
 import contextlib
 import json
+import re
 from random import Random
 
 import pytest
 
 from fabric.protocol import routes
-from fabric.testing import SimulatedEngine, read
+from fabric.testing import SimulatedEngine
 from fabric.worker.engine import output
 from fabric.worker.engine.engine import Engine
-from tests.engines.finals import ROUTES, final_message, request_for
+from tests.engines.finals import ROUTES, final_message, request_for, words_of
 from tests.engines.wire import answer_in, attempt, payloads
 
 IMAGE = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AA=="}}
@@ -48,12 +49,6 @@ async def through_cuts(pairs, route, body, cuts, **call):
         if last.kind != "crashed":
             break
     return stream, last
-
-
-def words_of(final, kind):
-    text = json.loads(final.text)["text"] if kind == "json" else final.text
-    said = text + "".join(arguments["text"] for _, arguments in final.calls)
-    return read(f" {said.lstrip()}", reasoning=f" {final.reasoning}" if final.reasoning else "")
 
 
 @pytest.mark.parametrize("kind", ["text", "tools", "json"])
@@ -224,3 +219,12 @@ async def test_a_long_answer_is_resumed_from_checkpoints_and_a_short_tail(start,
     assert to_read < len(first.data) / 4
     rest = await attempt(pairs[1][1], body, ROUTES[api], delivered=delivered)
     assert words_of(final_message(api, first.data + rest.data), "text").engines == ("a", "b")
+
+
+@pytest.mark.parametrize("api", ROUTES)
+async def test_a_reply_to_an_alias_names_the_alias_also_after_a_cut(start, api):
+    pair, body = await start(), request_for(api, model="alias")
+    stream, _ = await through_cuts([pair], ROUTES[api], body, [10], engine_model="m")
+    unary = await attempt(pair[1], body | {"stream": False}, ROUTES[api], engine_model="m")
+    assert words_of(final_message(api, stream), "text").tokens == 10
+    assert set(re.findall(rb'"model": ?"(\w+)"', stream + unary.data)) == {b"alias"}

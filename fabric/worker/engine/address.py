@@ -32,6 +32,9 @@ class EngineAddress:
             raise InvalidRequest("The engine's URL must look like http://HOST:PORT or https://HOST") from None
         if parts.query or parts.fragment:
             raise InvalidRequest("The engine's URL cannot hold ? or #. In a password, write %3F or %23")
+        self.has_path = bool(self._prefix)
+        self.api_at_path = False
+        """Whether the URL's path stands in place of /v1, as OpenVINO's /v3 does, and not before it."""
         self.tls = parts.scheme == "https"
         self.port = port or (443 if self.tls else 80)
         authority = bracketed(self.host) + (f":{port}" if port else "")
@@ -55,19 +58,22 @@ class EngineAddress:
         return f"{socket.gethostname() if is_loopback(self.host) else bracketed(self.host)}:{self.port}"
 
     def get(self, path: str) -> bytes:
-        return _request_line("GET", self._prefix, path) + self._headers + b"\r\n"
+        return _request_line("GET", self._prefix, self._route(path)) + self._headers + b"\r\n"
 
     def post(self, path: str, body: bytes, content_type: str, headers: Mapping[str, str]) -> bytes:
         """The whole request. A job's own headers never replace the engine's."""
         more = b"".join([_line(*pair) for pair in headers.items() if pair[0].lower() not in self._taken])
         return b"%b%b%b%bContent-Length: %d\r\n\r\n%b" % (
-            _request_line("POST", self._prefix, path),
+            _request_line("POST", self._prefix, self._route(path)),
             self._headers,
             more,
             _content_type(content_type),
             len(body),
             body,
         )
+
+    def _route(self, path: str) -> str:
+        return path.removeprefix("/v1") if self.api_at_path and path.startswith("/v1/") else path
 
 
 def is_loopback(host: str) -> bool:

@@ -96,7 +96,12 @@ class Discovery:
 
     async def _model_list(self) -> list[Json] | None:
         """None for a service that has no such list."""
-        (status, body), url = await self._pages.get("/v1/models"), self._pages.address.url
+        address = self._pages.address
+        (status, body), url = await self._pages.get("/v1/models"), address.url
+        if status in NO_SUCH_ROUTE and address.has_path and not address.api_at_path:
+            elsewhere = await self._pages.get("/models")
+            if elsewhere.status == 200 and isinstance(loads_object(elsewhere.body).get("data"), list):
+                (status, body), address.api_at_path = elsewhere, True
         if status in (401, 403):
             hint = "Give its key with --header 'Authorization: Bearer KEY'"
             raise EngineError(f"The engine at {url} answers {status}. {hint}", status=status)

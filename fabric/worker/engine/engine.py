@@ -25,9 +25,10 @@ from fabric.worker.engine.pages import NO_SUCH_ROUTE
 from fabric.worker.engine.pairing import Pairing
 from fabric.worker.engine.providers import SERVICE
 from fabric.worker.engine.readers import BodyReader, RawReader
+from fabric.worker.engine.renaming import RenamingSink
 from fabric.worker.engine.translating import TranslatingSink, UnaryTranslatingSink
 from fabric.worker.engine.typed_stream import TypedStreamReader, TypedWriter
-from fabric.worker.engine.unary import JSON_ROUTES, PrefillReader, UnaryReader
+from fabric.worker.engine.unary import PrefillReader, UnaryReader
 from fabric.worker.resume.probe import ContinuationMode, ModelProbes
 from fabric.worker.resume.progress import ChatProgress
 from fabric.worker.resume.queries import ModelQueries, QueryFailed
@@ -122,7 +123,17 @@ class Engine:
 
     async def run(self, call: EngineCall, sink: Sink) -> AttemptResult:
         """One attempt. Cancelling it closes the connection, which stops the engine."""
-        call = replace(call, request=replace(call.request, body=with_model(call.request, call.engine_model)))
+        request, description = call.request, self._discovery.description
+        name = description.model(call.engine_model).request_name or call.engine_model
+        body = description.provider.request_body(request.route, with_model(request, name))
+        if body is not request.body:
+            call = replace(call, request=replace(request, body=body))
+        if (
+            request.model
+            and request.route in routes.JSON_REPLIES
+            and not (call.prefills or find_model(request.model, [name]))
+        ):
+            sink = RenamingSink(sink, request.model)
         try:
             if call.request.streamed and call.delivered.size:
                 return await self._resume(call, sink)
@@ -148,7 +159,12 @@ class Engine:
     def _new_probes(
         self, model: str, mode: ContinuationMode, *, identified: bool, paired: bool
     ) -> ModelProbes:
-        return ModelProbes(ModelQueries(self._client, model), mode, identified=identified, paired=paired)
+        return ModelProbes(
+            ModelQueries(self._client, self._discovery.description.model(model).request_name or model),
+            mode,
+            identified=identified,
+            paired=paired,
+        )
 
     async def _start(self, call: EngineCall, sink: Sink) -> AttemptResult:
         request = call.request
@@ -196,7 +212,7 @@ class Engine:
             if events and (translation := api_for(route).translation):
                 writer = TypedWriter(output, translation, loads_object(request.body), call.hold)
                 return TypedStreamReader(output, writer, stored=route == routes.RESPONSES)
-            if request.streamed and (events or route not in JSON_ROUTES):
+            if request.streamed and (events or route not in routes.JSON_REPLIES):
                 return RawReader(output, hold=bool(call.hold))
             return UnaryReader(output, route)
 
@@ -212,7 +228,8 @@ class Engine:
         """Serves Responses or Messages on an engine that has only chat."""
         request, output = loads_object(call.request.body), OutputBuffer(sink, streamed=call.request.streamed)
         try:
-            chat = replace(call.request, route=routes.CHAT, body=dumps(translation.chat_request(request)))
+            body = self._client.provider.request_body(routes.CHAT, dumps(translation.chat_request(request)))
+            chat = replace(call.request, route=routes.CHAT, body=body)
         except Untranslatable as error:
             reason = f"This engine has only the chat API. {error}"
             result = AttemptResult("rejected", reason, UpstreamError(400, "", dumps({"error": reason})))

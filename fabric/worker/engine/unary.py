@@ -16,19 +16,6 @@ from fabric.worker.engine.output import OutputBuffer
 from fabric.worker.engine.providers import ABORT_REASONS
 from fabric.worker.engine.readers import BodyReader
 
-JSON_ROUTES = frozenset(
-    (
-        routes.CHAT,
-        routes.COMPLETIONS,
-        routes.RESPONSES,
-        routes.MESSAGES,
-        routes.COUNT_TOKENS,
-        routes.EMBEDDINGS,
-        routes.RERANK,
-    )
-)
-"""Where a reply that is not a stream of events must be JSON."""
-
 MAX_ERROR_BODY = 1 << 20
 """An error's body is stored with its job, so it is cut off here."""
 
@@ -111,7 +98,7 @@ class UnaryReader(_Collector):
     def _check(self, body: bytes) -> tuple[int, int]:
         route, content_type = self._route, self._output.head.content_type
         binary_vectors = route == routes.EMBEDDINGS and body and "octet-stream" in content_type
-        if route not in JSON_ROUTES or binary_vectors:
+        if route not in routes.JSON_REPLIES or binary_vectors:
             return 0, 0
         reply = _outline(body, content_type)
         if route in (routes.CHAT, routes.COMPLETIONS):

@@ -255,7 +255,7 @@ class Continuations:
                     limits[name] = max(value - partial.tokens, least)
         if default := self._default_limit():
             limits["max_tokens"] = positive(default - partial.tokens)
-        return self._provider.token_limits(limits)
+        return limits
 
     def _default_limit(self) -> int | None:
         default = self._provider.default_completion_limit

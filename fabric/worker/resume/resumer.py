@@ -85,7 +85,7 @@ class Resumer:
         if writer.stream.ended:
             return writer.finish()
         try:
-            body = dumps(translation.chat_request(request))
+            body = self._client.provider.request_body(routes.CHAT, dumps(translation.chat_request(request)))
         except Untranslatable as error:
             return AttemptResult("interrupted", f"The answer broke off, and cannot be resumed: {error}")
         if not writer.stream.resumable:

@@ -19,6 +19,8 @@ class ModelInfo(Struct, frozen=True):
     context_length: int | None = None
     loaded: bool = False
     """Whether it is known to be in memory, so that a probe would load nothing."""
+    request_name: str = ""
+    """What a request must call it, if that is not its listed name."""
 
 
 class Provider:
@@ -69,9 +71,9 @@ class Provider:
             status = (await pages.get("/v1/models")).status
         return status == 200
 
-    def token_limits(self, limits: Json) -> Json:
-        """A continuation's token limits, under names that this engine obeys."""
-        return limits
+    def request_body(self, route: str, body: bytes) -> bytes:
+        """A request's body, with whatever this engine would ignore put in words that it obeys."""
+        return body
 
     def with_prompt_ids(self, ids: list[int], *, chat: bool) -> Json:
         """The request fields that replace the prompt with these tokens. Needs `token_id_fields`."""

@@ -1,7 +1,9 @@
 """Ollama. Its rule that `name` means `name:latest` holds for the whole fabric: see `fleet.find_model`."""
 
+from fabric.protocol import routes
+from fabric.protocol.body import edit
 from fabric.protocol.json import Json, as_objects, as_string
-from fabric.protocol.params import positive
+from fabric.protocol.params import RequestParams, positive
 from fabric.worker.engine.pages import Pages
 from fabric.worker.engine.providers.base import ModelInfo, Provider
 
@@ -31,11 +33,12 @@ class Ollama(Provider):
     async def is_healthy(self, pages: Pages) -> bool:
         return (await pages.get("/api/version")).status == 200
 
-    def token_limits(self, limits: Json) -> Json:
+    def request_body(self, route: str, body: bytes) -> bytes:
         """It ignores `max_completion_tokens`."""
-        if "max_completion_tokens" in limits:
-            return limits | {"max_tokens": limits["max_completion_tokens"]}
-        return limits
+        if route != routes.CHAT or b'"max_completion_tokens"' not in body:
+            return body
+        limit = RequestParams.read(route, body).limit
+        return edit(body, {"max_tokens": limit}) if limit else body
 
 
 async def _by_name(pages: Pages, path: str) -> dict[str, Json]:

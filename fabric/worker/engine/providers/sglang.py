@@ -45,7 +45,7 @@ class SGLang(Provider):
         if version not in (None, "default"):  # they were replaced while it ran
             weights += f"@{version}"
         return {
-            name: listed_model(entry, loaded=False)
+            name: _adapter(name, entry)
             if entry.get("parent")
             else replace(listed_model(entry, loaded=True), weights=weights)
             for name, entry in listed.items()
@@ -72,3 +72,8 @@ class SGLang(Provider):
             "bootstrap_room": int.from_bytes(leg.digest[:8]) >> 1,
         }
         return edit(body, bootstrap), {}
+
+
+def _adapter(name: str, entry: Json) -> ModelInfo:
+    """It is listed by its bare name, for which the base model would answer."""
+    return replace(listed_model(entry, loaded=False), request_name=f"{entry['parent']}:{name}")

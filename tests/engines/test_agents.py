@@ -65,11 +65,7 @@ def test_a_second_responses_turn_reaches_the_engine_that_holds_the_first(fleet):
     def converse(streamed):
         with openai.OpenAI(base_url=url, api_key="none", max_retries=0) as client:
             first = client.responses.create(model="m", input="One", stream=streamed)
-            id = (
-                [event.response.id for event in first if event.type == "response.completed"][0]
-                if streamed
-                else first.id
-            )
+            id = list(first)[-1].response.id if streamed else first.id
             return client.responses.create(model="m", input="Two", previous_response_id=id).status
 
     before = [engine.stats().requests for engine in engines]

@@ -72,7 +72,8 @@ async def main(args):
         for signal in ("SIGKILL", "SIGTERM"):
             pause, beside, broken = await trial(args.streams, tokens, signal)
             row(f"{tokens:,}", signal, f"{pause:.2f}", f"{beside:.2f}", broken)
-            figure = f"{args.streams} streams of {tokens:,} tokens, {signal}: {pause:.2f} s (bar 2), {beside:.2f} s (bar 0.5)"
+            case = f"{args.streams} streams of {tokens:,} tokens, {signal}"
+            figure = f"{case}: {pause:.2f} s (bar 2), {beside:.2f} s beside them (bar 0.5)"
             bars.append((figure, pause <= 2 and beside < 0.5 and not broken))
     return bars
 

@@ -22,6 +22,7 @@ _FAILED = pytest.StashKey[bool]()
 
 
 def pytest_configure(config):
+    config.pluginmanager.import_plugin("tests.support.model")
     config.addinivalue_line("markers", "standalone: treats the rig's Redis as one server, so not for Cluster")
     # A shell's background job ignores SIGINT, and so would the commands that the tests interrupt.
     signal.signal(signal.SIGINT, signal.default_int_handler)

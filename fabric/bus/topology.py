@@ -10,7 +10,7 @@ from redis.exceptions import RedisError
 from fabric.bus.address import Address, Node
 from fabric.bus.connection import ErrorReply, connect, pack
 
-_TIMEOUT = 1.0
+_TIMEOUT = 3.0
 
 
 class PrimaryLocator:

@@ -61,7 +61,7 @@ def _resumes(worker: WorkerStatus, model: str) -> str:
     kinds = [
         kind if support == "yes" else f"{kind}?"
         for kind, support in worker.resumes.get(model, {}).items()
-        if support in ("yes", "best-effort")
+        if support in ("yes", "best-effort") and kind != "media"
     ]
     return f"continues {'+'.join(kinds)}" if kinds else ""
 

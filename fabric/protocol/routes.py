@@ -17,13 +17,13 @@ IMAGE_VARIATIONS = "/v1/images/variations"
 TOKENIZE = "/tokenize"
 SCORE = "/score"
 
+JSON_REPLIES = (CHAT, COMPLETIONS, EMBEDDINGS, RERANK, RESPONSES, MESSAGES, COUNT_TOKENS, MODERATIONS)
+"""Where a successful reply that is not an SSE stream must be JSON."""
+
 UPLOADS = (TRANSCRIPTIONS, TRANSLATIONS, IMAGE_EDITS, IMAGE_VARIATIONS)
 """Where a request may be a multipart form."""
 
-LLM_APIS = (
-    *(CHAT, COMPLETIONS, EMBEDDINGS, RERANK, RESPONSES, MESSAGES, COUNT_TOKENS, MODERATIONS),
-    *(SPEECH, IMAGE_GENERATIONS, *UPLOADS),
-)
+LLM_APIS = (*JSON_REPLIES, *UPLOADS, SPEECH, IMAGE_GENERATIONS)
 """Where `model` always names the model. A plain service may have a /tokenize or /score of its own."""
 
 STANDARD = (*LLM_APIS, TOKENIZE, SCORE)

@@ -76,7 +76,7 @@ def test_it_shows_roles_continuation_and_all_shards(rig, client, run):
     assert ran.row("p")[3:5] == ["prefill", "0"]
     assert ran.row("cannot")[3:5] == ["mixed", "2"]
     assert " ".join(ran.row("cannot")).endswith("n (does not continue)")
-    assert " n (continues text+reasoning" in " ".join(ran.row("can"))
+    assert " ".join(ran.row("can")).endswith("n (continues text+reasoning+json?+token_ids)")
     assert ran.row("n")[1:3] == ["2", "128"]
     assert "a decode worker" in ran.out
     assert [shard["number"] for shard in status(run)["shards"]] == [0, 2]

@@ -5,7 +5,7 @@ import json
 from random import Random
 
 import pytest
-from hypothesis import HealthCheck, given, settings
+from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
 
 from fabric.protocol import routes
@@ -22,8 +22,8 @@ NAMES = [
 ]
 
 
-class Understudy(Wire):
-    """Plays a recording. Given a prefix, in llama.cpp's fields, it says the rest of that recording's answer."""
+class RecordedEngine(Wire):
+    """Plays a recording. Given a prefix in llama.cpp's fields, it says the rest of the recorded answer."""
 
     def __init__(self, capture, answer, cuts, random):
         super().__init__()
@@ -71,7 +71,7 @@ class Understudy(Wire):
 
 
 async def read_through(capture, answer, cuts, seed):
-    async with Understudy(capture, answer, cuts, Random(seed)) as wire:
+    async with RecordedEngine(capture, answer, cuts, Random(seed)) as wire:
         wire.poses_as("llamacpp")
         engine, stream, delivered = Engine(wire.url), b"", b""
         await engine.describe()
@@ -87,7 +87,12 @@ async def read_through(capture, answer, cuts, seed):
 
 @pytest.mark.parametrize("name", NAMES)
 @settings(
-    derandomize=True, deadline=None, database=None, max_examples=20, suppress_health_check=list(HealthCheck)
+    derandomize=True,
+    deadline=None,
+    database=None,
+    phases=[Phase.generate],
+    max_examples=20,
+    suppress_health_check=list(HealthCheck),
 )
 @given(
     cuts=st.lists(st.integers(1, 999).map(lambda n: n / 1000), min_size=1, max_size=4),

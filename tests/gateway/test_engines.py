@@ -3,7 +3,7 @@
 import pytest
 
 from fabric.testing import read
-from fabric.worker.engine import discovery
+from fabric.worker.engine import pages
 from tests.gateway.web import ONCE, Web, streamed, text
 from tests.support import free_port, until
 
@@ -45,7 +45,7 @@ def test_an_engine_whose_health_check_hangs_stays_in_service_while_it_writes(rig
     call = web.start(streamed(100_000))
     call.take(2)
     engine.configure(health_delay=3600)
-    for _ in range(round((discovery.TIMEOUT + 1) / engine.settings.pace)):
+    for _ in range(round((pages.TIMEOUT + 1) / engine.settings.pace)):
         call.take(1)
     assert "out of service" not in worker.log
     assert tokens(web.post(streamed())) == 8

@@ -7,10 +7,6 @@ import pytest
 from tests.support.engines import ReasoningLlamaServer, Sglang, Vllm
 
 
-def pytest_configure(config):
-    config.pluginmanager.import_plugin("tests.support.model")
-
-
 @pytest.fixture(scope="session")
 def vllm(tmp_path_factory):
     with contextlib.closing(Vllm(tmp_path_factory.mktemp("vllm"))) as server:

@@ -131,10 +131,9 @@ class TestByPrefix:
         )
         body["tools"][0]["function"]["parameters"] = fixed_object()
         body["parallel_tool_calls"] = False
-        start = begun("I will take a note.", "<tool_call>\n") if fixture != "sglang" else b""
-        first, rest = await cut_and_resumed(engine, cutter, "chat", body, 3, b'"arguments"', delivered=start)
+        first, rest = await cut_and_resumed(engine, cutter, "chat", body, 3, b'"arguments"')
         assert not answer_in(first.data).tool_calls
-        [call] = answer_in(start + first.data + rest.data).tool_calls
+        [call] = answer_in(first.data + rest.data).tool_calls
         assert (rest.kind, json.loads(call["function"]["arguments"])) == ("done", {"text": COUNTING})
 
     async def test_json_is_valid_or_interrupted(self, connect, fixture):

@@ -7,7 +7,7 @@ import aiohttp
 
 from fabric.doctor import Finding
 from fabric.errors import InvalidRequest
-from fabric.protocol.answer import loads_object
+from fabric.protocol.json import loads_object
 
 _TIMEOUT = 10
 _MAX_REPLY = 1 << 20

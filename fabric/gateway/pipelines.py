@@ -23,8 +23,7 @@ from fabric.gateway.errors import RequestTooLarge
 from fabric.gateway.source import Source, SourceFactory
 from fabric.jobs import Head, JobOptions, Request
 from fabric.pipeline import Outputs, Pipeline, StepFailed
-from fabric.pipeline.links import BLACK_LIST
-from fabric.pipeline.results import Data
+from fabric.pipeline.results import BLACK_LIST, Data
 from fabric.protocol import routes, sse
 from fabric.sdk import bodies
 from fabric.sdk.asynchronous import AsyncClient

@@ -9,7 +9,8 @@ from typing import Any, Self
 from fabric.core.feed import Piece
 from fabric.errors import EngineError
 from fabric.protocol import sse
-from fabric.protocol.answer import Step, loads
+from fabric.protocol.chat import ChatDelta
+from fabric.protocol.json import loads
 
 
 def decode(data: bytes, content_type: str = "application/json") -> Any:
@@ -41,7 +42,7 @@ class Chunk:
 
     __slots__ = ("_content_type", "_data", "_end", "_piece", "reasoning", "text", "tool_calls")
 
-    def __init__(self, step: Step, data: bytes, content_type: str, piece: Piece, end: int) -> None:
+    def __init__(self, step: ChatDelta, data: bytes, content_type: str, piece: Piece, end: int) -> None:
         self.text: str = step.text
         self.reasoning: str = step.reasoning
         self.tool_calls: list[dict[str, Any]] = step.tool_calls

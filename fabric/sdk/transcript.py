@@ -2,7 +2,7 @@
 
 from fabric.core.feed import Feed, Piece
 from fabric.protocol import sse
-from fabric.protocol.answer import Answer, Step
+from fabric.protocol.chat import ChatAccumulator, ChatDelta
 from fabric.sdk.results import Chunk, Result, Usage
 
 
@@ -10,7 +10,7 @@ class Transcript:
     """The output that one reader has received so far, whatever the job's route, streamed or not."""
 
     def __init__(self) -> None:
-        self.answer = Answer()
+        self.answer = ChatAccumulator()
         self._content: list[bytes] = []
 
     def add(self, feed: Feed, piece: Piece) -> list[Chunk]:
@@ -20,9 +20,9 @@ class Transcript:
             # A piece of a raw stream ends anywhere, so only a whole body is ever parsed.
             step = None if feed.streamed else self.answer.add(piece.data)
             content_type = "" if feed.streamed else feed.head.content_type
-            return [Chunk(step or Step(), piece.data, content_type, piece, len(piece.data))]
+            return [Chunk(step or ChatDelta(), piece.data, content_type, piece, len(piece.data))]
         return [
-            Chunk(self.answer.add(data) or Step(), data, "application/json", piece, end)
+            Chunk(self.answer.add(data) or ChatDelta(), data, "application/json", piece, end)
             for end, event in sse.split(piece.data)
             if (data := sse.payload(event)) and data != sse.DONE
         ]

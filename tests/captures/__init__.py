@@ -1,5 +1,7 @@
 """Requests to llama.cpp b9222 and Ollama 0.24.0 running SmolLM2-135M-Instruct, and the replies they gave.
 
+Those of vLLM 0.35.0 are from the tests' own CPU build, with the model following a script.
+
 ENGINE/NAME.request.json has the method, path and body. ENGINE/NAME.response.txt has the status, the
 content type, a blank line, and the reply's body byte for byte.
 """

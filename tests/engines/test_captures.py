@@ -74,7 +74,7 @@ async def test_a_stream_that_ends_early_gives_whole_events_and_no_success(wire, 
         assert output.data[-2:] in (b"", b"\n\n")
 
 
-@pytest.mark.parametrize("capture", CHATS, ids=str)
+@pytest.mark.parametrize("capture", [c for c in CHATS if c.request.get("temperature") == 0], ids=str)
 async def test_replayed_after_any_event_it_is_the_same_answer(wire, connect, capture):
     engine, events = await connect(continuation="off"), capture.body.split(b"\n\n")
     whole, first_id = answer_in(capture.body), payloads(capture.body)[0]["id"]

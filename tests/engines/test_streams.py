@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from fabric.jobs import Request
 from fabric.protocol import routes, sse
-from fabric.protocol.answer import Answer
+from fabric.protocol.chat import ChatAccumulator
 from tests.engines.wire import (
     CLOSE,
     DONE,
@@ -59,7 +59,7 @@ SPELLINGS = {
 
 def read(data):
     """As the SDK does."""
-    answer = Answer()
+    answer = ChatAccumulator()
     for _, piece in sse.split(data):
         answer.add(sse.payload(piece))
     return answer

@@ -4,11 +4,11 @@ import aiohttp
 import pytest
 
 from fabric.protocol import sse
-from fabric.protocol.answer import Answer
+from fabric.protocol.chat import ChatAccumulator
 from fabric.protocol.routes import CHAT
 
 
-class Reply(Answer):
+class Reply(ChatAccumulator):
     """All that came back for one request, however it ended."""
 
     status = None

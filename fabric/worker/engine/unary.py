@@ -28,7 +28,7 @@ class _Embedding(Struct, gc=False):
     embedding: Raw = Raw(b"null")
 
 
-class _Outline(Struct, gc=False):
+class _ReplySummary(Struct, gc=False):
     """The fields that say whether a reply is whole. Its bulk, text and vectors, is skipped."""
 
     id: Any = None
@@ -41,11 +41,11 @@ class _Outline(Struct, gc=False):
     status: Any = None
 
 
-_decode = msgspec.json.Decoder(_Outline).decode
+_decode = msgspec.json.Decoder(_ReplySummary).decode
 _decode_embeddings = msgspec.json.Decoder(list[_Embedding]).decode
 
 
-class _Collector(BodyReader):
+class _CollectingReader(BodyReader):
     def __init__(self) -> None:
         self._body = bytearray()
 
@@ -54,7 +54,7 @@ class _Collector(BodyReader):
         return False
 
 
-class ErrorReader(_Collector):
+class ErrorReader(_CollectingReader):
     """The body of a reply whose status is an error."""
 
     def __init__(self, head: Head) -> None:
@@ -76,7 +76,7 @@ class ErrorReader(_Collector):
         )
 
 
-class UnaryReader(_Collector):
+class UnaryReader(_CollectingReader):
     """A body that is written once, when it has been checked."""
 
     def __init__(self, output: OutputBuffer, route: str) -> None:
@@ -100,7 +100,7 @@ class UnaryReader(_Collector):
         binary_vectors = route == routes.EMBEDDINGS and body and "octet-stream" in content_type
         if route not in routes.JSON_REPLIES or binary_vectors:
             return 0, 0
-        reply = _outline(body, content_type)
+        reply = _summary(body, content_type)
         if route in (routes.CHAT, routes.COMPLETIONS):
             if not reply.choices or not all(choice.finish_reason for choice in reply.choices):
                 raise faults.failure("The engine's reply has no finish reason")
@@ -111,7 +111,7 @@ class UnaryReader(_Collector):
         return token_counts(reply.usage)
 
 
-class PrefillReader(_Collector):
+class PrefillReader(_CollectingReader):
     """A prefill leg's reply. Its token is of no use, and may come with no finish reason."""
 
     def __init__(self, output: OutputBuffer) -> None:
@@ -126,20 +126,20 @@ class PrefillReader(_Collector):
             for _, event in sse.split(body):
                 faults.check_event(event, payload := sse.payload(event))
                 if payload and payload.startswith(b"{"):
-                    _outline(payload, content_type)
+                    _summary(payload, content_type)
         else:
-            _outline(body, content_type)
+            _summary(body, content_type)
             handoff = loads_object(body).get("kv_transfer_params")
         self._output.close(dumps(handoff) if handoff else b"")
         return AttemptResult("done")
 
 
-def _outline(body: bytes, content_type: str) -> _Outline:
+def _summary(body: bytes, content_type: str) -> _ReplySummary:
     """Raises EndAttempt for what is not JSON, or is an error or an abort under a 200."""
     try:
         reply = _decode(body)
     except (ValueError, RecursionError):
-        reply = _lenient_outline(body)
+        reply = _lenient_summary(body)
     frame = {"error": reply.error, "object": reply.object, "type": reply.type, "status": reply.status}
     if faults.error_status(frame):
         status = faults.error_status(loads(body)) or 502
@@ -151,7 +151,7 @@ def _outline(body: bytes, content_type: str) -> _Outline:
     return reply
 
 
-def _lenient_outline(body: bytes) -> _Outline:
+def _lenient_summary(body: bytes) -> _ReplySummary:
     """For JSON that holds NaN, or is not an object, as some rerankers' is not."""
     try:
         document = loads(body)
@@ -159,9 +159,9 @@ def _lenient_outline(body: bytes) -> _Outline:
         raise faults.failure("The engine's reply is not valid JSON") from None
     try:
         vectors = Raw(msgspec.json.encode(document.get("data")))
-        return msgspec.convert(document | {"data": vectors}, _Outline)
+        return msgspec.convert(document | {"data": vectors}, _ReplySummary)
     except (AttributeError, ValueError):
-        return _Outline()
+        return _ReplySummary()
 
 
 def _has_vectors(data: Raw) -> bool:

@@ -15,7 +15,7 @@ from fabric.protocol import routes
 from fabric.protocol.json import Json
 from fabric.worker.engine.providers import SERVICE
 from fabric.worker.resume.prefixes import KNOWN_TAGS, PrefixStyle, ReasoningTags, assistant, continuing
-from fabric.worker.resume.queries import ModelQueries, QueryFailed, Sample
+from fabric.worker.resume.queries import ModelQueries, QueryFailed, ReplyStart
 
 T = TypeVar("T")
 
@@ -196,7 +196,7 @@ class ModelProbes:
             found: T = self._found[name][0]
             return found
 
-    async def _sample_reasoning(self, style: ReasoningStyle, reasoning: str, text: str) -> Sample | None:
+    async def _sample_reasoning(self, style: ReasoningStyle, reasoning: str, text: str) -> ReplyStart | None:
         if style.tags is None:
             field = "content" if text else "reasoning_content"
             return await self._sample(
@@ -207,7 +207,7 @@ class ModelProbes:
             return await self._sample_ids(prefix)
         return await self._sample(continuing([_QUESTION, assistant(prefix)], PrefixStyle()) | _THINKING)
 
-    async def _sample_ids(self, prefix: str) -> Sample | None:
+    async def _sample_ids(self, prefix: str) -> ReplyStart | None:
         """Continues the prefix, given as token ids. None unless the engine says that it used them."""
         queries = self.queries
         fields: Json = {"messages": [_QUESTION], **_THINKING}
@@ -224,7 +224,7 @@ class ModelProbes:
         )
         return sample.prompt_tokens if sample else 0
 
-    async def _sample(self, fields: Json, route: str = routes.CHAT) -> Sample | None:
+    async def _sample(self, fields: Json, route: str = routes.CHAT) -> ReplyStart | None:
         return await self.queries.sample(route, self._request(fields))
 
     def _request(self, fields: Json) -> Json:

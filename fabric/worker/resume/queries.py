@@ -27,7 +27,7 @@ class QueryFailed(Exception):
         self.result = AttemptResult(result.kind, result.reason)  # its error reply is not the caller's to see
 
 
-class Sample(NamedTuple):
+class ReplyStart(NamedTuple):
     """The first few tokens of a reply."""
 
     text: str
@@ -36,7 +36,7 @@ class Sample(NamedTuple):
     prompt_ids: list[int] | None
 
 
-class _Collector(LocalSink):
+class _CollectingSink(LocalSink):
     def __init__(self) -> None:
         self.data = b""
 
@@ -53,14 +53,14 @@ class ModelQueries:
         self._client, self.model = client, model
         self.provider = client.provider
 
-    async def sample(self, route: str, request: Json) -> Sample | None:
+    async def sample(self, route: str, request: Json) -> ReplyStart | None:
         if not (reply := await self._post(route, request, streamed=True)):
             return None
         body, result = reply
         answer = ChatAccumulator()
         for _, event in sse.split(body):
             answer.add(sse.payload(event))
-        return Sample(answer.text, answer.reasoning, result.input_tokens, token_ids.prompt_ids(body))
+        return ReplyStart(answer.text, answer.reasoning, result.input_tokens, token_ids.prompt_ids(body))
 
     async def prompt_ids(self, route: str, request: Json) -> list[int] | None:
         """The request's prompt, exactly as the engine renders it.
@@ -96,7 +96,7 @@ class ModelQueries:
         return loads_object(reply[0]) if reply else {}
 
     async def _post(self, route: str, request: Json, *, streamed: bool) -> tuple[bytes, AttemptResult] | None:
-        body, output = dumps(request), OutputBuffer(collector := _Collector(), streamed=False)
+        body, output = dumps(request), OutputBuffer(collector := _CollectingSink(), streamed=False)
 
         def choose_reader(head: Head) -> BodyReader:
             output.head = head

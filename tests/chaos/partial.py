@@ -1,21 +1,17 @@
 """Partial failures and bad neighbours. Each must hurt only itself."""
 
-import asyncio
 import contextlib
 import functools
 import json
 import socket
+import subprocess
+import sys
 import time
-import uuid
 
-import fabric
 from fabric.protocol.routes import CHAT
-from tests.chaos.callers import persist
 from tests.chaos.faults import Harm
 from tests.chaos.fleet import STALL_TIMEOUT, Member
 
-FLOOD_TIMEOUT = 20
-"""Seconds after which a flood's jobs end by themselves, should cancelling miss some."""
 _STALLED_READERS = 4
 
 
@@ -75,35 +71,9 @@ def demote_primary(redis, _seconds):
 
 
 def flood(url, _tenant, seconds):
-    """One tenant asks for more slots, memory and lanes than there are, and then gives up."""
-
-    async def run():
-        async with fabric.AsyncClient(url) as client:
-
-            async def submit(prompt, **options):
-                with contextlib.suppress(fabric.QueueFull, fabric.BusUnavailable):
-                    return await client.submit(
-                        prompt, model="m", tenant="flood", timeout=FLOOD_TIMEOUT, keep=1, **options
-                    )
-
-            jobs = await asyncio.gather(*(submit("flood", max_tokens=200) for _ in range(300)))
-            jobs += [await submit("x" * 2**20, requires=["nobody"]) for _ in range(16)]
-            for _ in range(22):  # a job with a requirement of its own takes a lane, and a shard has 10,000
-                batch = await asyncio.gather(*(submit("x", requires=[uuid.uuid4().hex]) for _ in range(500)))
-                jobs += batch
-                if not any(batch):
-                    break
-            await asyncio.sleep(seconds)
-            accepted = [job for job in jobs if job]
-            for start in range(0, len(accepted), 500):
-                await asyncio.gather(*map(_cancel, accepted[start : start + 500]))
-
-    asyncio.run(run())
-
-
-async def _cancel(job):
-    with contextlib.suppress(fabric.JobNotFound):
-        await persist(job.cancel)
+    command = [sys.executable, "-m", "tests.chaos.flood", url, str(seconds)]
+    flooder = subprocess.run(command, capture_output=True, text=True)
+    assert flooder.returncode == 0, flooder.stderr
 
 
 def stall_readers(gateways, site, seconds):

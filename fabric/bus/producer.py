@@ -8,7 +8,7 @@ import msgspec
 
 from fabric.bus.batcher import MAX_ITEMS
 from fabric.bus.errors import ScriptError
-from fabric.bus.schema import Admission, Delivery, Position, Progress, Reading, Spec, Submission
+from fabric.bus.schema import Admission, Delivery, Position, Progress, ReadResult, Spec, Submission
 from fabric.bus.scripts import Script
 from fabric.bus.shard import Shard, encode
 from fabric.jobs import Head, JobResult, State
@@ -49,16 +49,19 @@ async def submit(
     return [(word.decode(), job.decode()) for word, job in replies]
 
 
-async def read(shard: Shard, inbox: str | None, positions: Sequence[Position]) -> list[Reading]:
+async def read(shard: Shard, inbox: str | None, positions: Sequence[Position]) -> list[ReadResult]:
     params = {"reads": positions} | ({"inbox": inbox} if inbox else {})
-    return [shard.decode(_reading, *reply) or Reading("missing") for reply in await shard.run(_READ, params)]
+    return [
+        shard.decode(_read_result, *reply) or ReadResult("missing")
+        for reply in await shard.run(_READ, params)
+    ]
 
 
-def _reading(verdict: bytes, *found: Any) -> Reading:
+def _read_result(verdict: bytes, *found: Any) -> ReadResult:
     if not found:
-        return Reading("missing" if verdict == b"missing" else "changed")
+        return ReadResult("missing" if verdict == b"missing" else "changed")
     size, head, outcome, pieces, spec, left = found
-    return Reading(
+    return ReadResult(
         "found",
         size,
         head and _head(head),

@@ -62,7 +62,7 @@ class Shard:
             return decoder(*args, **kwargs)
         except (msgspec.DecodeError, ValueError, TypeError, KeyError) as error:
             # The error's text is left out, since it may quote the record.
-            what = f"{decoder.__name__.lstrip('_')} ({type(error).__name__})"
+            what = f"{decoder.__name__.replace('_', ' ').strip()} ({type(error).__name__})"
             self._log.error("Shard %d has a damaged %s, which was skipped", self.number, what, key=what)
             return None
 

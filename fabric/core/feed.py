@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable
 from typing import NamedTuple, Protocol, Self
 
-from fabric.bus.schema import Delivery, Position, Reading, Spec
+from fabric.bus.schema import Delivery, Position, ReadResult, Spec
 from fabric.errors import FabricError, InvalidRequest, JobCancelled, StreamInterrupted
 from fabric.jobs import Head, JobResult
 
@@ -127,18 +127,18 @@ class Feed:
         self._behind = False
         return Position(self.job_id, self._attempt, self._offset, 0 if self._full() else BUFFER)
 
-    def catch_up(self, asked: Position, reading: Reading) -> None:
+    def catch_up(self, asked: Position, result: ReadResult) -> None:
         if (asked.attempt, asked.offset) != (self._attempt, self._offset):  # deliveries came meanwhile
-            if reading.verdict != "found" or reading.outcome or reading.size > self._offset:
+            if result.verdict != "found" or result.outcome or result.size > self._offset:
                 self.fall_behind()
-        elif reading.verdict == "found":
-            self.head = self.head or reading.head
-            for attempt, data in reading.pieces:
+        elif result.verdict == "found":
+            self.head = self.head or result.head
+            for attempt, data in result.pieces:
                 self._take(attempt, data)
-            if reading.size > self._offset:
+            if result.size > self._offset:
                 self.fall_behind()
-            elif reading.outcome:
-                self._conclude(reading.outcome)
+            elif result.outcome:
+                self._conclude(result.outcome)
         elif self.begun:
             message = "Redis lost part of this answer, so it cannot go on faithfully. Send the request again."
             self.end(StreamInterrupted(message, job_id=self.job_id))

@@ -199,27 +199,27 @@ class Inbox:
     async def _read(self, feeds: list[Feed]) -> None:
         positions = [feed.position() for feed in feeds]
         try:
-            readings = await producer.read(self._shard, self._id, positions)
+            results = await producer.read(self._shard, self._id, positions)
         except (BusUnavailable, QueueFull) as error:
             self._log.info("%s Readers wait for it until their jobs' deadlines.", error)
             await asyncio.sleep(_TICK / 2)
             self._stale |= {feed: None for feed in feeds if not feed.ended}
-        except (FabricError, msgspec.DecodeError) as error:  # a damaged record must fail only its own readers
+        except FabricError as error:  # a damaged record must fail only its own readers
             if len(feeds) > 1:
                 for feed in feeds:
                     await self._read([feed])
             else:
                 self._log.error("Job %s cannot be read: %s", feeds[0].job_id, error)
-                feeds[0].end(error if isinstance(error, FabricError) else _internal_error(error, feeds[0]))
+                feeds[0].end(error)
         else:
-            for feed, position, reading in zip(feeds, positions, readings, strict=True):
+            for feed, position, result in zip(feeds, positions, results, strict=True):
                 if feed.ended:
                     continue
-                if reading.verdict == "missing":
+                if result.verdict == "missing":
                     self._lost(feed)
                     continue
                 try:
-                    feed.catch_up(position, reading)
+                    feed.catch_up(position, result)
                 except Exception as error:
                     self._fail_one(feed, error)
 

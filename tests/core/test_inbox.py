@@ -60,9 +60,9 @@ async def test_a_damaged_job_fails_only_its_own_reader(stage, session, caplog):
     await call("HSET", f"{stage.shard.prefix}job:{bad}", "head", b"\xc1")
     for feed in feeds:  # so that one call reads both
         feed.fall_behind()
-    with pytest.raises(fabric.FabricError, match="could not be read"):
+    with pytest.raises(fabric.JobNotFound, match="Redis lost it"):
         await feeds[0].read()
-    assert bad in caplog.text
+    assert "damaged read result" in caplog.text
     await worker.write(good, b"text")
     assert (await feeds[1].read()).data == b"text"
 

@@ -119,18 +119,11 @@ class TestByPrefix:
 
     async def test_a_tool_call_arrives_whole_and_once(self, connect, fixture):
         engine, cutter = await connect(fixture)
-        body = request_for(
-            "chat",
-            "tools",
-            PROMPT,
-            model="small",
-            limit=120,
-            tool_choice="required",
-            **SAMPLED,
-            **NO_THINKING,
-        )
-        body["tools"][0]["function"]["parameters"] = fixed_object()
-        body["parallel_tool_calls"] = False
+        # llama-server's grammar lets the model talk first, so it is shown what to write.
+        prompt = 'Repeat exactly: <tool_call>\n{"name": "note", "arguments": {"text": "one"}}\n</tool_call>'
+        body = request_for("chat", "tools", prompt, model="small", limit=200, **SAMPLED, **NO_THINKING)
+        body["tools"][0]["function"] |= {"parameters": fixed_object(), "strict": True}
+        body |= {"tool_choice": "required", "parallel_tool_calls": False}
         first, rest = await cut_and_resumed(engine, cutter, "chat", body, 3, b'"arguments"')
         assert not answer_in(first.data).tool_calls
         [call] = answer_in(first.data + rest.data).tool_calls

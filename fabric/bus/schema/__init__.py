@@ -18,7 +18,7 @@ from fabric.bus.schema.messages import (
     InlineJob,
     Leave,
     Position,
-    Reading,
+    ReadResult,
     Submission,
     Update,
 )
@@ -35,7 +35,7 @@ __all__ = [
     "Leave",
     "Position",
     "Progress",
-    "Reading",
+    "ReadResult",
     "Spec",
     "Submission",
     "Update",

@@ -63,7 +63,7 @@ class Leave(NamedTuple):
     """Whether it saw the job end, and the job is neither kept nor shared."""
 
 
-class Reading(NamedTuple):
+class ReadResult(NamedTuple):
     """What a job has after a position: `pieces` of (attempt, data), and `size` bytes in all."""
 
     verdict: Literal["found", "missing", "changed"]

@@ -1,7 +1,6 @@
 """Checks JSON whose second half was written with no grammar."""
 
 import asyncio
-import json
 import re
 import sys
 from asyncio.subprocess import DEVNULL, PIPE
@@ -10,7 +9,6 @@ from pathlib import Path
 from fabric.protocol.json import dumps
 
 _TOKEN = re.compile(r'"(?:[^"\\]++|\\.)*+(?P<closed>")?|[\[\]{}]', re.DOTALL)
-_LONGEST_LITERAL = len(r"\ud83d")
 _VALIDATOR = Path(__file__).with_name("validate_json.py")
 _VALIDATION_TIMEOUT = 30
 
@@ -36,16 +34,6 @@ class JsonScanner:
         self._pieces.append(piece)
         return piece
 
-    def could_be_completed(self) -> bool:
-        """Whether the text is well-formed as far as it goes, as an answer cut by its token limit must be."""
-        try:
-            json.loads(text := self.text)
-        except json.JSONDecodeError as error:
-            return error.msg.startswith("Unterminated") or error.pos >= len(text.rstrip()) - _LONGEST_LITERAL
-        except RecursionError:
-            return False
-        return True
-
     def _scan(self, piece: str) -> str:
         """Returns what follows the end of the JSON."""
         text = self._unscanned + piece
@@ -62,14 +50,14 @@ class JsonScanner:
         return ""
 
 
-async def is_valid(text: str, schema: object) -> bool:
+async def is_valid(text: str, schema: object, *, cut_short: bool = False) -> bool:
     """A caller's schema can take any time to check, by its `pattern` or its `$ref`s, so a process does it."""
     process = await asyncio.create_subprocess_exec(
         sys.executable, "-P", str(_VALIDATOR), stdin=PIPE, stdout=DEVNULL, stderr=DEVNULL
     )
     try:
         async with asyncio.timeout(_VALIDATION_TIMEOUT):
-            await process.communicate(dumps([text, schema]))
+            await process.communicate(dumps([text, schema, cut_short]))
     except TimeoutError:
         return False
     finally:

@@ -129,8 +129,8 @@ class Resumer:
             result = await self._send_continuation(continuation, json)
             if result.kind != "done":
                 return result
-            cut_short = not json.complete and params.limit and result.output_tokens >= params.limit
-            if json.could_be_completed() if cut_short else await is_valid(json.text, schema):
+            at_limit = bool(params.limit and result.output_tokens >= params.limit)
+            if await is_valid(json.text, schema, cut_short=at_limit and not json.complete):
                 self._output.withheld = False
                 self._output.close()
                 return result

@@ -72,7 +72,7 @@ class EngineError(FabricError):
     """An engine refused the request, or every attempt failed.
 
     `status`, `body` and `content_type` are the engine's last reply. With no reply to show, the
-    status is 502 and the body is empty.
+    status is 502 and the body is empty. `retry_after` is the seconds that the engine asked to wait.
     """
 
     code = "engine_error"
@@ -85,11 +85,13 @@ class EngineError(FabricError):
         status: int = 502,
         body: bytes = b"",
         content_type: str = "",
+        retry_after: float | None = None,
     ) -> None:
         super().__init__(message, job_id=job_id)
         self.status = status
         self.content = body
         self.content_type = content_type
+        self.retry_after = retry_after
 
     @property
     def body(self) -> str:

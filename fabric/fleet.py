@@ -43,6 +43,13 @@ class Profile(Struct, frozen=True, kw_only=True):
     """What the other half of a pair must know about this engine."""
 
 
+class Outage(Struct, frozen=True):
+    """Why a model of an engine is out of service, and since when, in Unix seconds."""
+
+    reason: str
+    since: float
+
+
 class WorkerStatus(Profile, frozen=True, kw_only=True):
     """A worker with a live heartbeat."""
 
@@ -62,12 +69,14 @@ class WorkerStatus(Profile, frozen=True, kw_only=True):
     """Its release of this package. Release 0.1.0 advertises neither this nor the next."""
     script_version: int = 1
     """The version of its Redis scripts, which a shard's `min_version` is compared with."""
+    out_of_service: dict[str, Outage] = {}
+    """By model. If that is all of its models, its state is `unhealthy`."""
 
     def serves(self, model: str, requires: Iterable[str] = ()) -> bool:
-        """Whether it is ready, has the model, and has every one of the capabilities."""
+        """Whether it is ready, has the model in service, and has every one of the capabilities."""
         return (
             self.state == "ready"
-            and find_model(model, self.models) is not None
+            and find_model(model, self.models) not in (None, *self.out_of_service)
             and set(requires) <= set(self.capabilities)
         )
 

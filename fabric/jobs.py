@@ -88,12 +88,14 @@ class Head(Struct, frozen=True, array_like=True):
     content_type: str
 
 
-class UpstreamError(Struct, frozen=True, array_like=True):
+class UpstreamError(Struct, frozen=True, array_like=True, omit_defaults=True):
     """An engine's error reply, or error event, as it came."""
 
     status: int
     content_type: str
     body: bytes
+    retry_after: float = 0
+    """The seconds that its Retry-After header asked for."""
 
 
 class ModelIdentity(Struct, frozen=True):
@@ -142,13 +144,17 @@ class AttemptResult(Struct, frozen=True):
 
     done         the reply is whole
     rejected     the caller's error, or output over the limit: not retried, not held against the engine
+    denied       a 401, a 403 or an unknown model: the engine's fault, and it did not run the request
+    not_found    any other 404, which is the engine's fault only if another engine serves the request
     failed       worth another attempt: 5xx, 408, 429, an error event, a stall, no finish reason
     crashed      as failed, and the engine went away during the call
     unreachable  the engine never saw the request, so the attempt does not count
     interrupted  what was delivered cannot be continued or replayed here
     """
 
-    kind: Literal["done", "rejected", "failed", "crashed", "unreachable", "interrupted"]
+    kind: Literal[
+        "done", "rejected", "denied", "not_found", "failed", "crashed", "unreachable", "interrupted"
+    ]
     reason: str = ""
     """For people, and for logs: it never quotes a prompt or an engine's reply."""
     refusal: UpstreamError | None = None
@@ -191,6 +197,7 @@ class JobResult(Struct, frozen=True, array_like=True):
                 status=refusal.status,
                 body=refusal.body,
                 content_type=refusal.content_type,
+                retry_after=refusal.retry_after or None,
             )
         return _ERRORS[self.code](self.reason, job_id=job_id)
 

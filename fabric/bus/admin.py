@@ -11,7 +11,7 @@ from fabric.bus.scripts import Script
 from fabric.bus.shard import Shard, encode
 from fabric.bus.versions import OLDEST_COMPATIBLE, SCRIPT_VERSION
 from fabric.errors import InvalidRequest
-from fabric.fleet import PoolStatus, ShardSettings, ShardStatus, WorkerStatus
+from fabric.fleet import Outage, PoolStatus, ShardSettings, ShardStatus, WorkerStatus, find_model
 
 _CATALOG, _SNAPSHOT, _DRAIN, _CONFIGURE = map(Script, ("catalog", "snapshot", "drain", "configure"))
 
@@ -69,11 +69,15 @@ def _pool(pool_id: bytes, record: bytes, workers: int) -> PoolStatus:
 
 def _worker(shard: int, record: bytes, profile: bytes) -> WorkerStatus:
     worker = msgspec.json.decode(record, type=WorkerRecord)
+    offered = msgspec.json.decode(profile, type=AdvertisedProfile)
+    outages = _outages(worker, offered.models)
+    serves_nothing = worker.state == "ready" and outages and len(outages) == len(offered.models)
     return WorkerStatus(
-        **msgspec.structs.asdict(msgspec.json.decode(profile, type=AdvertisedProfile)),
+        **msgspec.structs.asdict(offered),
         id=worker.id,
         shard=shard,
-        state="draining" if worker.drained else worker.state,
+        state="draining" if worker.drained else "unhealthy" if serves_nothing else worker.state,
+        out_of_service=outages,
         running=worker.running,
         requests=worker.requests,
         succeeded=worker.succeeded,
@@ -82,6 +86,16 @@ def _worker(shard: int, record: bytes, profile: bytes) -> WorkerStatus:
         tokens=worker.tokens,
         pace=worker.pace,
     )
+
+
+def _outages(worker: WorkerRecord, models: tuple[str, ...]) -> dict[str, Outage]:
+    if worker.problem and worker.problem_since:
+        return dict.fromkeys(models, Outage(worker.problem, worker.problem_since / 1000))
+    return {
+        model: Outage(run.reason, run.ejected_at / 1000)
+        for name, run in worker.failure_runs.items()
+        if run.ejected_at and (model := find_model(name, models))
+    }
 
 
 async def drain(shard: Shard, worker: str, drained: bool) -> int:

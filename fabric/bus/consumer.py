@@ -34,6 +34,9 @@ class Heartbeat(msgspec.Struct, omit_defaults=True):
     state: WorkerState
     tokens: int
     pace: float | None = None
+    problem: str | None = None
+    """Why its engine fails health checks, if it does."""
+    max_failures: int | None = None
 
 
 async def heartbeat(shard: Shard, beat: Heartbeat, profile: Profile | None) -> dict[str, str] | None:
@@ -68,7 +71,7 @@ def assignment(job: InlineJob) -> Assignment:
 
 async def delivered(shard: Shard, job: str, info: AttemptInfo) -> Delivered | None:
     """What earlier attempts wrote, or None if it is gone. It may be large, so no script reads it."""
-    if not info.base:
+    if not info.base or info.resume == "restart":  # a prefill's progress events are no part of the answer
         return Delivered()
     record = await shard.link.call("HGETALL", shard.key("job", job), expect=info.base // 16)
     fields = dict(zip(record[::2], record[1::2], strict=True))

@@ -4,6 +4,7 @@ Redis has no `require`, and runs every line of a script on every call. So all of
 
     local Job = import 'jobs'     Inlines lib/jobs.lua, once. A module's last line, `return Job`,
                                   lists the names that can be imported. Its other names are private.
+                                  A script may import inside an `if`, to pay for a module only there.
     KEY.job .. id                 A key of schema/layout.py, with the shard's prefix.
     CONST.READER_POLL             A value of `_constants`, below.
     CONST.Position.offset         A field's index in a tuple. `FIELDS` is how many there are.
@@ -28,7 +29,7 @@ from fabric.bus.schema import layout, messages, records
 from fabric.fleet import Profile, ShardSettings
 from fabric.jobs import JobResult
 
-_IMPORT = re.compile(r"local ([\w, ]+) = import '(\w+)'")
+_IMPORT = re.compile(r" *local ([\w, ]+) = import '(\w+)'")
 _EXPORT = re.compile(r"return ([\w, ]+)")
 _DECLARATION = re.compile(r"local (?:function )?(\w+)")
 _COMMENT = re.compile(r"^ *--.*$| -- .*$", re.MULTILINE)

@@ -1,5 +1,7 @@
 """The parts of the fleet's picture that `status` and `top` both show."""
 
+from datetime import datetime
+
 from fabric.cli._print import Line, table
 from fabric.fleet import Fleet, PoolStatus
 
@@ -20,6 +22,21 @@ def queues(fleet: Fleet) -> list[Line]:
             for shard in fleet.shards
             for pool in shard.pools
             if pool.queued
+        ]
+    )
+
+
+def outages(fleet: Fleet) -> list[Line]:
+    return table(
+        [
+            {
+                "OUT OF SERVICE": model,
+                "ON": worker.name,
+                "SINCE": datetime.fromtimestamp(outage.since).astimezone().strftime("%Y-%m-%d %H:%M:%S %Z"),
+                "WHY": outage.reason,
+            }
+            for worker in fleet.workers
+            for model, outage in worker.out_of_service.items()
         ]
     )
 

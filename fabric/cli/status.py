@@ -3,7 +3,7 @@
 from collections import Counter
 
 from fabric.cli._ask import ask
-from fabric.cli._fleet import NO_WORKERS, queues, warnings
+from fabric.cli._fleet import NO_WORKERS, outages, queues, warnings
 from fabric.cli._options import AsJson, RedisUrl
 from fabric.cli._print import Line, duration, paragraphs, print_json, print_lines, table
 from fabric.fleet import Fleet, WorkerStatus
@@ -16,7 +16,9 @@ def command(as_json: AsJson = False, redis: RedisUrl = None) -> None:
     if as_json:
         print_json(fleet)
     else:
-        print_lines(paragraphs(_workers(fleet), _models(fleet), queues(fleet), warnings(fleet)))
+        print_lines(
+            paragraphs(_workers(fleet), outages(fleet), _models(fleet), queues(fleet), warnings(fleet))
+        )
 
 
 def _workers(fleet: Fleet) -> list[Line]:

@@ -49,7 +49,7 @@ def command(
     peer: Annotated[Texts, _flag("peer", "KEY=VALUE", "What the other half of a pair must know.")] = None,
     exec: Annotated[Text, _flag("exec", "COMMAND", "Start the engine, and keep it running.")] = None,
     restart_after: Annotated[
-        Seconds, _flag("restart-after", "S", "Restart it if unhealthy this long.", 30)
+        Seconds, _flag("restart-after", "S", "Restart it if unhealthy and idle this long.", 30)
     ] = None,
     start_timeout: Annotated[
         Seconds, _flag("start-timeout", "S", "Or if it loads for this long.", 1800)
@@ -70,12 +70,12 @@ def command(
     ] = None,
     healthy_after: Annotated[Count, _flag("healthy-after", "N", "Good checks to return.", 2)] = None,
     max_failures: Annotated[
-        Count, _flag("max-failures", "N", "Failed jobs in a row to leave service.", 10)
+        Count, _flag("max-failures", "N", "Failed jobs in a row that eject a model.", 10)
     ] = None,
     first_token_timeout: Annotated[
-        Seconds, _flag("first-token-timeout", "S", "For a stream to begin.", 300)
+        Seconds, _flag("first-token-timeout", "S", "Silence before a stream's first token.", 300)
     ] = None,
-    token_timeout: Annotated[Seconds, _flag("token-timeout", "S", "Between a stream's tokens.", 120)] = None,
+    token_timeout: Annotated[Seconds, _flag("token-timeout", "S", "Silence after that.", 120)] = None,
     max_output: Annotated[Count, _flag("max-output", "BYTES", "Of one job.", "256 MiB")] = None,
     max_token_delay: Annotated[
         Seconds,

@@ -47,7 +47,7 @@ def _models(
         counts[find_model(pool.model, names) or pool.model].update(queued=pool.queued, running=pool.running)
     for worker in workers:
         if worker.state == "ready":
-            for model in worker.models:
+            for model in worker.models - worker.out_of_service.keys():
                 counts[model].update(workers=1, capacity=0 if worker.role == "prefill" else worker.capacity)
     fields = ("queued", "running", "workers", "capacity")
     return tuple(

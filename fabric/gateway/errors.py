@@ -136,7 +136,7 @@ def error_response(error: FabricError, route: str) -> web.Response:
     if status == 401:
         response.headers["WWW-Authenticate"] = "Bearer"
     if status in (429, 503):
-        retry_after = error.retry_after if isinstance(error, RateLimited) else 1
+        retry_after = (error.retry_after if isinstance(error, RateLimited | EngineError) else None) or 1
         response.headers["Retry-After"] = str(math.ceil(retry_after))
     # The official clients retry every 5xx twice, which would triple the attempts that the job has had.
     if not (status == 429 or isinstance(error, BusUnavailable | ShuttingDown | RequestTimeout)):

@@ -59,13 +59,15 @@ class Attempt:
         self.result: AttemptResult | None = None
         self.tokens = 0
         self.first_output: float | None = None
+        """When the engine's first token came, even if it was then held back."""
         self.settled: float | None = None
         """When Redis acknowledged its end."""
         self._outbox = outbox
         self._head = b""
+        self._flowing = False  # whether a token has been written, after which flushes may gather more
         self._kept: list[bytes] = []  # from `_kept_from` to `_acknowledged`
         self._output = bytearray()  # from `_acknowledged` on
-        self._kept_from = self._acknowledged = self._last_boundary = self._checkpointed = 0
+        self._kept_from = self._acknowledged = self._last_boundary = self._checkpointed = self._base = 0
         self._boundaries: list[_Boundary] = []
         # These two are stored with the output that ends at the offset beside each.
         self._token_ids: list[tuple[int, bytes]] = []
@@ -78,7 +80,9 @@ class Attempt:
     def start_at(self, offset: int, checkpointed: int = 0) -> None:
         """Earlier attempts wrote `offset` bytes, and their checkpoints cover the first `checkpointed`."""
         self.starting, self._checkpointed = False, checkpointed
-        self._kept_from = self._acknowledged = self._last_boundary = 0 if self.prefill else offset
+        self._base = self._kept_from = self._acknowledged = self._last_boundary = (
+            0 if self.prefill else offset
+        )
 
     def begin(self, head: Head) -> None:
         self._head = _msgpack(head)
@@ -96,12 +100,16 @@ class Attempt:
             # Readers of a stream, and the worker that takes it over, need whole events.
             self._last_boundary = end if self.streamed else self._last_boundary + _PIECE
             self._boundaries.append(_Boundary(self._last_boundary, resume, needs))
-        if self.first_output is None:
-            self.first_output = time.monotonic()
+        if not self._flowing:
+            if resume != "restart" or not self.streamed:  # or it is only a prefill's progress
+                self._flowing, self.first_output = True, self.first_output or time.monotonic()
             if self.streamed:
                 self._outbox.flush_now(self)
         elif self.streamed:
             self._outbox.flush_soon(self)
+
+    def note_held(self) -> None:
+        self.first_output = self.first_output or time.monotonic()
 
     def checkpoint(self, events: bytes, tokens: int, token_ids: bytes | None) -> None:
         start = self._checkpointed
@@ -135,14 +143,16 @@ class Attempt:
         metadata = FlushMetadata(prefill=self.prefill, checkpoints=tuple(checkpoints))
         if data:
             metadata.resume, metadata.needs = resume, needs
-        if data and not offset:
+        if data and offset == self._base:  # an earlier attempt may have left progress events
             metadata.model = self.model
+        if data and not offset:
             metadata.response = (self.response_id, self.engine_id) if self.response_id else None
         if resume == "finished" and not result:
             metadata.closing = self.trailer().decode()
         if result:
             metadata.kind, metadata.reason = result.kind, result.reason
             metadata.input_tokens, metadata.output_tokens = result.input_tokens, result.output_tokens
+            metadata.retry_after = result.refusal.retry_after if result.refusal else 0
         error = _msgpack(result.refusal) if result and result.refusal else b""
         return (
             self.job,

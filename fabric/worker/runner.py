@@ -52,10 +52,10 @@ class Runner:
                 self._release(attempt)
 
     def reconcile(self, assigned: dict[str, str]) -> None:
-        """Orders can be lost, so each heartbeat lists what should be running.
+        """Commands can be lost, so each heartbeat lists what should be running.
 
-        The list races with the orders. So an attempt that is not on it is only put to Redis by name,
-        and stops if that is refused.
+        The list races with the commands. So an attempt that is not on it is not stopped outright: it is
+        flushed, and stops if Redis refuses that.
         """
         for token, job in assigned.items():
             self._take(job, token)
@@ -114,6 +114,9 @@ class Runner:
                     return await self._perform(attempt, assignment)
         except FabricError:  # the next heartbeat brings it back, if it is still ours
             pass
+        except Exception as error:
+            attempt.starting = False
+            return attempt.end(_bug(attempt, error))
         finally:
             attempt.task = None
         self.active.pop(attempt.token, None)
@@ -132,8 +135,7 @@ class Runner:
                 result = await self._call(call, attempt, may_yield=spec.preemptible and spec.streamed)
                 self._health.note(result)
         except Exception as error:
-            log.exception("an attempt met a bug", extra={"fields": {"job": attempt.job}})
-            result = AttemptResult("failed", f"the worker met a bug ({type(error).__name__})")
+            result = _bug(attempt, error)
         finally:
             if result:
                 attempt.end(result)
@@ -170,4 +172,10 @@ class Runner:
             leg=Leg(role, attempt.token, pair["prefill"], pair["decode"], handoff)
             if pair and role != "mixed"
             else None,
+            at_most_once=spec.max_attempts == 1,
         )
+
+
+def _bug(attempt: Attempt, error: Exception) -> AttemptResult:
+    log.error("an attempt met a bug", exc_info=error, extra={"fields": {"job": attempt.job}})
+    return AttemptResult("failed", f"the worker met a bug ({type(error).__name__})")

@@ -6,7 +6,7 @@ import logging
 import math
 import secrets
 import time
-from collections.abc import Coroutine
+from collections.abc import Collection, Coroutine
 from typing import Any, NoReturn
 
 from fabric.bus import Bus, admin, consumer
@@ -51,8 +51,8 @@ class Worker:
             self._bus, settings, self._status, lambda: self.registration.profile(), self._assigned
         )
         self.registration = Registration(self.name, self._engine, settings, self._heartbeat.hurry)
-        self._health = Health(self._engine, settings, self._heartbeat.hurry)
-        self._stats = AttemptStats(self.name, metrics)
+        self._health = Health(self._engine, settings, self._heartbeat.hurry, self._served_elsewhere)
+        self._stats = AttemptStats(self.name, metrics, self._heartbeat.hurry)
         self.runner = Runner(
             self._shard, self.id, self.registration, self._health, self._stats, settings.max_token_delay
         )
@@ -97,7 +97,7 @@ class Worker:
 
         def on_subscribed() -> None:
             subscribed.set()
-            self._heartbeat.hurry()  # for the orders that it missed
+            self._heartbeat.hurry()  # to learn of the commands that it missed
             self.runner.recheck()
 
         async def beat() -> NoReturn:
@@ -108,7 +108,7 @@ class Worker:
             self._shard.subscribe(f"worker:{self.id}", self.runner.receive, on_subscribed).run(),
             beat(),
             self.runner.outbox.run(),
-            self._health.run(self.runner.tokens),
+            self._health.run(),
             self.registration.follow_models(),
             self.registration.keep_probed(),
             *([self._heartbeat.announce()] if self._shard.number else []),
@@ -154,23 +154,29 @@ class Worker:
                 await consumer.depart(self._shard, self.id)
 
     async def _supervise(self) -> None:
-        """Runs the engine's command, if there is one, and replaces an engine that stays unhealthy."""
-        if not (command := self._settings.exec):
-            return
-        health, settings = self._health, self._settings
+        """Runs the engine's command, if there is one, and replaces an engine that does no work."""
+        if command := self._settings.exec:
+            await supervise(command, stuck=self._health.needs_restart)
 
-        def stuck(born: float) -> bool:
-            loading = health.last_good < born
-            since, allowed = (
-                (born, settings.start_timeout) if loading else (health.last_good, settings.restart_after)
-            )
-            return not health.healthy and time.monotonic() - since > allowed
-
-        await supervise(command, stuck=stuck)
+    async def _served_elsewhere(self, models: Collection[str]) -> set[str]:
+        try:
+            _, workers = await admin.survey(self._shard)
+        except FabricError:  # the heartbeat logs it
+            return set()
+        peers = [worker for worker in workers if worker.id != self.id]
+        return {model for model in models if any(peer.serves(model) for peer in peers)}
 
     def _status(self) -> consumer.Heartbeat:
         lifetime = math.ceil(self._settings.heartbeat_ttl * 1000)
-        return consumer.Heartbeat(self.id, lifetime, self.state, self.runner.tokens(), self._stats.pace)
+        return consumer.Heartbeat(
+            worker=self.id,
+            lifetime=lifetime,
+            state=self.state,
+            tokens=self.runner.tokens(),
+            pace=self._stats.pace,
+            problem=self._health.problem,
+            max_failures=self._settings.max_failures,
+        )
 
     def _assigned(self, assigned: dict[str, str]) -> None:
         if not self.joined.is_set():

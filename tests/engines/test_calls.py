@@ -18,6 +18,7 @@ from tests.engines.wire import (
     Wire,
     answer_in,
     attempt,
+    call_piece,
     chat,
     chunk,
     document,
@@ -34,7 +35,8 @@ HELLO = says("hello")
 @pytest.mark.parametrize(
     ("status", "kind"),
     [
-        *((s, "rejected") for s in (400, 401, 404, 413, 422, 501)),
+        *((s, "rejected") for s in (400, 413, 422, 501)),
+        (404, "not_found"),
         *((s, "failed") for s in (408, 429, 500, 503)),
     ],
 )
@@ -44,6 +46,26 @@ async def test_a_status_says_whose_fault_it_is(wire, engine, status, kind):
     refusal = output.ending.refusal
     assert (output.kind, output.head) == (kind, None)
     assert (refusal.status, refusal.content_type, refusal.body) == (status, "text/html", b"<p>\xffno</p>")
+
+
+@pytest.mark.parametrize(
+    ("status", "message", "shown"),
+    [(401, "Bad key sk-1", None), (403, "Forbidden", 502), (404, "The model `m` does not exist.", 502)],
+)
+async def test_a_refused_key_or_model_is_the_engines_fault(wire, engine, status, message, shown):
+    wire.replies.append(document({"error": {"message": message}}, status))
+    ending = (await attempt(engine)).ending
+    assert (ending.kind, ending.refusal and ending.refusal.status) == ("denied", shown)
+    assert message not in ending.reason
+
+
+@pytest.mark.parametrize(
+    ("header", "seconds"),
+    [("12", 12), ("Fri, 31 Dec 2100 23:59:59 GMT", 86_400), ("-1", 0), ("nan", 0), ("soon", 0)],
+)
+async def test_retry_after_is_a_number_or_a_date(wire, engine, header, seconds):
+    wire.replies.append([head(status=429, framing=f"Retry-After: {header}\r\nContent-Length: 0")])
+    assert (await attempt(engine)).ending.refusal.retry_after == seconds
 
 
 async def test_an_endless_error_body_is_cut_off(wire, engine):
@@ -112,6 +134,11 @@ async def test_a_request_that_a_new_connection_drops_is_not_sent_again(wire, con
     assert ((await attempt(await connect())).kind, len(wire.requests)) == ("crashed", 1)
 
 
+async def test_a_job_with_one_attempt_is_not_sent_again_when_a_reused_connection_closes(wire, engine):
+    wire.replies += [[CLOSE], reply(HELLO)]
+    assert ((await attempt(engine, at_most_once=True)).kind, len(wire.requests)) == ("crashed", 1)
+
+
 async def test_idle_connections_are_let_go(wire, engine):
     assert wire.open
     await eventually(lambda: not wire.open)
@@ -135,7 +162,7 @@ async def test_cancelling_hangs_up(wire, connect, steps, stream):
     assert task.cancelled()
 
 
-PINGS = [0.02, b": ping\n\n"] * 5000
+PINGS = [0.02, b": ping\n\n"] * 60
 
 
 @pytest.mark.parametrize(
@@ -143,9 +170,7 @@ PINGS = [0.02, b": ping\n\n"] * 5000
     [
         ("first_token_timeout", [HANG], "No first token"),
         ("first_token_timeout", reply(chunk("", role="assistant"), HANG), "No first token"),
-        ("first_token_timeout", reply(*PINGS), "No first token"),
         ("token_timeout", reply(chunk("a"), HANG), "stalled"),
-        ("token_timeout", reply(chunk("a"), *PINGS), "stalled"),
         ("token_timeout", reply(chunk("a"), b'data: {"cho', HANG), "stalled"),
     ],
 )
@@ -155,6 +180,26 @@ async def test_a_stall_fails_the_attempt_and_hangs_up(wire, connect, limit, step
     assert output.kind == "failed"
     assert reason in output.ending.reason
     await eventually(lambda: not wire.open)
+
+
+async def test_pings_are_a_sign_of_life_before_and_after_the_first_token(wire, connect):
+    wire.replies.append(reply(*PINGS, chunk("a"), *PINGS, HELLO))
+    assert (await attempt(await connect(first_token_timeout=1, token_timeout=1))).kind == "done"
+
+
+async def test_ollama_may_write_a_tool_call_in_silence(wire, connect):
+    engine = await connect("ollama", token_timeout=0.3)
+    steps = reply(chunk("a"), 0.6, call_piece(0, "{}", "f"), chunk(finish="tool_calls"), DONE)
+    wire.replies += [steps, reply(chunk("a"), HANG)]
+    assert (await attempt(engine, chat(tools=[{"type": "function"}]))).kind == "done"
+    assert "stalled for 0.3 s" in (await attempt(engine)).ending.reason
+
+
+async def test_the_held_pieces_of_a_tool_call_are_a_sign_of_life(wire, connect):
+    pieces = [0.02, call_piece(0, " ")] * 60
+    wire.replies.append(reply(call_piece(0, "{}", "f"), *pieces, chunk(finish="tool_calls"), DONE))
+    output = await attempt(await connect(first_token_timeout=1, token_timeout=1))
+    assert (output.kind, len(output.writes)) == ("done", 1)
 
 
 async def test_each_timeout_keeps_to_its_own_part_of_a_stream(wire, connect):

@@ -30,8 +30,9 @@ async def test_a_reply_passes_unchanged_or_is_the_error_that_it_was(wire, engine
     assert json.loads(wire.requests[0].body) == capture.request
     if capture.status != 200:
         refusal = output.ending.refusal
-        assert (output.kind, output.head) == ("rejected", None)
-        assert (refusal.status, refusal.content_type) == (capture.status, capture.content_type)
+        kind, status = ("denied", 502) if capture.status == 404 else ("rejected", capture.status)
+        assert (output.kind, output.head) == (kind, None)
+        assert (refusal.status, refusal.content_type) == (status, capture.content_type)
         assert refusal.body == capture.body
         return
     assert (output.data, output.head.content_type) == (capture.body, capture.content_type)

@@ -45,8 +45,11 @@ class Wire:
         if owner == "ollama":
             self.pages["/api/version"] = document({"version": "0.24.0"})
 
-    async def die(self):
+    def stop_listening(self):
         self._server.close()
+
+    async def die(self):
+        self.stop_listening()
         await self.hang_up()
 
     async def hang_up(self):
@@ -185,6 +188,9 @@ class Output:
         self.token_ids.append(token_ids)
         self.data, self.resume, self.tokens = self.data + data, resume, self.tokens + tokens
         self.writes.append((data, resume, self.trailer()))
+
+    def note_held(self):
+        pass
 
     def checkpoint(self, events, tokens, token_ids):
         start = self.checkpoints[-1].end if self.checkpoints else self.earlier.checkpointed

@@ -71,6 +71,16 @@ class Stage:
         seconds, micros = await self.shard.link.call("TIME")
         await self.rewrite(job, retry_at=int(seconds) * 1000 + int(micros) // 1000)
 
+    async def age(self, worker, seconds):
+        """Moves the times of the worker's ejections and of its model's turn into the past."""
+        key, call = self.shard.key("workers"), self.shard.link.call
+        record = json.loads(await call("HGET", key, worker.id))
+        for part in (*record.get("failure_runs", {}).values(), record.get("model_turn", {})):
+            for name in part.keys() & {"ejected_at", "trial_at", "paused_until", "began", "ends"}:
+                part[name] -= seconds * 1000
+        await call("HSET", key, worker.id, json.dumps(record))
+        await worker.jobs()
+
     async def where(self, job):
         """The name of the worker that is running it, or else its state."""
         status = await self.caller.status(job)
@@ -80,7 +90,7 @@ class Stage:
 class Puppet:
     def __init__(self, shard, profile, pace):
         self.id, self.profile, self._shard = secrets.token_hex(8), profile, shard
-        self.pulse = consumer.Heartbeat(self.id, LIFETIME, "ready", 0, pace)
+        self.pulse = consumer.Heartbeat(self.id, LIFETIME, "ready", 0, pace, max_failures=10)
         self._sizes = {}
 
     async def jobs(self):
@@ -96,20 +106,20 @@ class Puppet:
             self._sizes.setdefault(attempt, assignment.circumstances.base)
         return attempt, assignment
 
-    async def write(self, job, data=b"text", resume="continue", kind=None):
+    async def write(self, job, data=b"text", resume="continue", kind=None, **more):
         attempt, _ = await self.start(job)
         prefill = self.profile.role == "prefill"
         offset = 0 if prefill else self._sizes[attempt]
         self._sizes[attempt] += len(data)
-        news = FlushMetadata(resume=resume if data else None, kind=kind, reason=kind, prefill=prefill)
+        news = FlushMetadata(resume=resume if data else None, kind=kind, reason=kind, prefill=prefill, **more)
         assert await self.flush(job, attempt, offset, data, news) is None
 
     async def flush(self, job, attempt, offset, data, news=None):
         update = (job, attempt, offset, data, b"", msgspec.json.encode(news) if news else b"", b"", b"")
         return (await consumer.flush(self._shard, self.id, [update])).get(0)
 
-    async def end(self, job, kind="done"):
-        await self.write(job, b"", kind=kind)
+    async def end(self, job, kind="done", **more):
+        await self.write(job, b"", kind=kind, **more)
 
     async def work_through(self):
         """Finishes each job that it is given, and returns them in that order."""

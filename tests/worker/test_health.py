@@ -57,19 +57,17 @@ def test_checks_can_be_turned_off(rig, client):
     assert client.generate("hi").attempts == 1
 
 
-def test_a_run_of_failed_jobs_takes_it_out_but_callers_errors_do_not(rig, client):
+def test_failed_jobs_do_not_take_out_the_only_engine(rig, client):
     engine = rig.engine()
-    rig.worker(engine, "--healthy-after", 100_000)
+    rig.worker(engine)
     for status, count in ((400, 15), (500, 10)):
-        assert state(rig) == "ready"
         engine.inject("status", status=status, times=count)
         for _ in range(count):
             with pytest.raises(fabric.EngineError) as caught:
                 client.generate("hi", max_attempts=1 if status == 500 else 3)
             assert caught.value.status == status
-    until(lambda: state(rig) == "unhealthy")
     [worker] = client.workers()
-    assert (worker.requests, worker.succeeded, worker.failed) == (25, 0, 10)
+    assert (worker.state, worker.requests, worker.succeeded, worker.failed) == ("ready", 25, 0, 10)
 
 
 def test_an_engine_that_is_down_costs_a_job_no_attempt(rig, client):

@@ -78,12 +78,23 @@ end
 local now = import 'clock'
 local commit = import 'dispatch'
 local Lifecycle = import 'lifecycle'
+local Swapping = import 'swapping'
 local Worker = import 'workers'
+
+local worker = Worker.get(params.worker)
+
+for _, attempt in ipairs(ended) do
+  local job, result = attempt[1], attempt[2]
+  if worker and (result.kind ~= 'done' or job.state.failed_on or worker.failure_runs) then
+    local Outliers = import 'outliers'
+    result.verdict = guard(job.id, Outliers.judge, job, worker, result)
+  end
+end
 
 -- A request that the engine rejected is the caller's fault, so it counts neither way.
 local function update_stats(job, result)
-  local worker = result.kind ~= 'rejected' and Worker.get(params.worker)
-  if not worker then return end
+  if not worker or result.kind == 'rejected' or result.kind == 'not_found' and result.verdict == 'final' then return end
+  if worker.model_turn then Swapping.note_ended(job, worker, result.kind == 'done') end
   local counter = result.kind == 'done' and 'succeeded' or 'failed'
   worker[counter], worker.seconds = worker[counter] + 1, worker.seconds + (now - job.state.began) / 1000
   Worker.put(worker.id, worker)
@@ -95,7 +106,7 @@ local function end_attempt(job, result, data)
   job.reporter = params.worker
   if result.kind == 'done' then
     Lifecycle.finish(job, 'done', '', '', result)
-  elseif result.kind == 'rejected' then
+  elseif result.kind == 'rejected' or result.verdict == 'final' and job.state.resume == 'restart' then
     Lifecycle.finish(job, 'failed', 'engine_error', 'The request was refused: ' .. result.reason, result)
   elseif result.kind == 'interrupted' then
     Lifecycle.finish(job, 'failed', 'stream_interrupted', result.reason .. '. Send the request again.', result)

@@ -45,6 +45,13 @@ end
 if profile_json then register(worker) end
 
 worker.state, worker.tokens, worker.pace = params.state, params.tokens, params.pace
+worker.max_failures = params.max_failures
+worker.problem, worker.problem_since = params.problem, params.problem and (worker.problem_since or now)
+worker.trial_due = nil
+if worker.failure_runs then
+  local Outliers = import 'outliers'
+  guard(nil, Outliers.review, worker)
+end
 Worker.put(id, worker)
 call('SET', KEY.heartbeat .. id, now, 'PX', params.lifetime)
 if params.pace then -- the fleet's average pace stands in for a worker that has not been measured

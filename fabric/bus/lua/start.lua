@@ -40,7 +40,7 @@ local function start(id, attempt)
     cjson.encode({
       waited = (state.started - state.submitted) / 1000, submitted = state.submitted / 1000,
       began = state.began / 1000, failed_attempts = state.failed_attempts, base = state.base, pair = state.pair,
-      model = state.model,
+      model = state.model, resume = state.resume,
     }),
     call('STRLEN', body) <= INLINE and call('GET', body),
     state.pair and call('HGET', job.key, 'handoff') or '',

@@ -103,6 +103,8 @@ class AttemptInfo(Struct, frozen=True, rename=STORED_NAMES):
     setbacks: tuple[FailedAttempt, ...] = ()
     model: ModelIdentity | None = None
     """The model that wrote that output."""
+    resume: Resume = "restart"
+    """How that output can be resumed."""
     pair: dict[str, dict[str, Any]] | None = None
     """The `peer` of each leg's worker, by role."""
 
@@ -134,6 +136,8 @@ class FlushMetadata(Struct, omit_defaults=True):
     reason: str | None = None
     input_tokens: int = 0
     output_tokens: int = 0
+    retry_after: float = 0
+    """The seconds that the engine asked to be left alone."""
 
 
 Update = tuple[str, str, int, bytes, bytes, bytes, bytes, bytes]

@@ -150,6 +150,8 @@ class JobState(Progress, frozen=True, kw_only=True):
     """When the backoff ends."""
     failed_on: dict[str, bool] | None = None
     """The ids of the workers that failed it in this streak."""
+    held_against: str | None = None
+    """The id of the worker whose `FailureRun` counts this job, until another engine fails it too."""
     crashes: int = 0
     """How often an engine went away while running it."""
     suspect: bool = False
@@ -161,6 +163,35 @@ class JobState(Progress, frozen=True, kw_only=True):
     preemption_rank: str | None = None
     """While it can be preempted, its member of its worker's set: digits that sort the latest start
     first, then its id."""
+
+
+class FailureRun(Struct, kw_only=True):
+    """The jobs that one model of an engine has failed since it last served one. See lua/lib/outliers.lua."""
+
+    count: int
+    confirmed: int
+    """How many of them are known to be the engine's fault."""
+    reason: str
+    """That of the ejection, or before it that of the latest failure."""
+    ejected_at: int | None = None
+    paused_until: int | None = None
+    """When the engine's Retry-After ends. The model then returns with no trial."""
+    trial_at: int | None = None
+    """When the next trial job is due, which is `backoff` after the last one failed."""
+    backoff: int | None = None
+    trial: str | None = None
+    """The id of the latest trial job."""
+
+
+class ModelTurn(Struct, kw_only=True):
+    """The model whose jobs go first on a host that swaps models. See lua/lib/swapping.lua."""
+
+    model: str
+    priority: float
+    """That of its latest job."""
+    began: int | None = None
+    """Cleared once its first job is done."""
+    ends: int
 
 
 class WorkerRecord(Struct, kw_only=True, rename=STORED_NAMES):
@@ -201,6 +232,16 @@ class WorkerRecord(Struct, kw_only=True, rename=STORED_NAMES):
     """Output tokens since it started."""
     pace: float | None = None
     """Recent seconds per token."""
+    problem: str | None = None
+    """Why its engine fails health checks, if it does."""
+    problem_since: int | None = None
+    max_failures: int | None = None
+    """Its `--max-failures`."""
+    failure_runs: dict[str, FailureRun] = {}
+    """By model, without `:latest`."""
+    trial_due: bool = False
+    """Whether an ejected model waits for a trial job, for which the worker is ranked first."""
+    model_turn: ModelTurn | None = None
 
 
 class LaneRecord(Struct, kw_only=True):

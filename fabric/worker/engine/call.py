@@ -19,6 +19,8 @@ class EngineCall(Struct, kw_only=True):
     hold: bool | None = None
     """The job option of that name."""
     leg: Leg | None = None
+    at_most_once: bool = False
+    """Whether the job has `max_attempts=1`, so that its request must never be repeated."""
 
     @property
     def prefills(self) -> bool:
@@ -43,6 +45,9 @@ class Sink(Protocol):
     ) -> None:
         """`resume` and `needs` describe all of the job's output up to the end of `data`."""
 
+    def note_held(self) -> None:
+        """The engine has generated tokens that are held back, and will be written later."""
+
     def checkpoint(self, events: bytes, tokens: int, token_ids: bytes | None) -> None:
         """Takes a compact copy of the output since the last checkpoint. See `jobs.Checkpoint`."""
 
@@ -60,6 +65,9 @@ class LocalSink:
     def write(
         self, data: bytes, resume: Resume, tokens: int, needs: Needs = (), token_ids: bytes = b""
     ) -> None:
+        pass
+
+    def note_held(self) -> None:
         pass
 
     def checkpoint(self, events: bytes, tokens: int, token_ids: bytes | None) -> None:

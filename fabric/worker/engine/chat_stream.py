@@ -19,6 +19,7 @@ from fabric.worker.resume.progress import ChatProgress
 from fabric.worker.resume.stitch import Stitcher, diverged, ignored
 from fabric.worker.resume.token_ids import TokenIdLog
 
+_PREFILL_PROGRESS = b'"prompt_progress"'  # llama.cpp's, which a caller asks for with `return_progress`
 _NO_FINISH = AttemptResult("failed", "The engine's stream ended with no finish reason")
 
 
@@ -139,8 +140,11 @@ class ChatStreamReader(EventReader):
 
     def _emit(self, event: bytes, tokens: int) -> bool:
         progress, hold, ids = self._progress, self._hold, self._token_ids
-        if progress.resume == "restart":  # the job can start again for as long as nothing is written
-            self._output.hold(event, tokens)
+        if progress.resume == "restart":  # the job can start again for as long as it has no tokens
+            if _PREFILL_PROGRESS in event:
+                self._output.write(event, "restart")
+            else:
+                self._output.hold(event, tokens)
             return False
         if (progress.calls_tools and hold.tool_calls) or (
             hold.unresumable and not hold.surely_resumable(progress.plain, progress.needs)

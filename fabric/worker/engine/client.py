@@ -1,6 +1,7 @@
 """Sends requests to one engine."""
 
 from collections.abc import Callable, Mapping
+from time import monotonic
 
 from msgspec.structs import replace
 
@@ -15,6 +16,8 @@ from fabric.worker.engine.pairing import Leg
 from fabric.worker.engine.providers import Provider
 from fabric.worker.engine.readers import BodyReader
 
+_TOOL_CALL_PATIENCE = 10  # token timeouts, for an engine that is silent while it writes a tool call
+
 
 class EngineClient:
     def __init__(
@@ -24,6 +27,9 @@ class EngineClient:
         self.pool = HttpPool(self.address)
         self.pages = Pages(self.address, self.pool)
         self.discovery = Discovery(self.pages, health_path)
+        self.exchanges: set[EngineExchange] = set()
+        """The requests that are open."""
+        self.last_success = 0.0
         self._limits = limits
 
     @property
@@ -37,8 +43,12 @@ class EngineClient:
         *,
         leg: Leg | None = None,
         already_output: int = 0,
+        at_most_once: bool = False,
     ) -> AttemptResult:
-        """`already_output` bytes count toward the limit on the job's size."""
+        """`already_output` bytes count toward the limit on the job's size.
+
+        Unless `at_most_once`, a request is sent again if a reused connection closes with no reply.
+        """
         body, headers, limits = request.body, request.headers, self._limits
         if leg:
             body, more = self.provider.leg_request(leg, request.route, body)
@@ -49,12 +59,22 @@ class EngineClient:
             return AttemptResult("rejected", str(error), UpstreamError(400, "text/plain", b""))
         if already_output:
             limits = replace(limits, max_output=limits.max_output - already_output)
+        if self.provider.buffers_tool_calls and b'"tools"' in body:
+            silence = _TOOL_CALL_PATIENCE * limits.token_timeout
+            limits = EngineLimits(max(limits.first_token_timeout, silence), silence, limits.max_output)
         # A prefill leg ends with its first token, whether or not the job is streamed.
         timed = request.streamed or (leg is not None and leg.role == "prefill")
-        # A leg's handshake is good for one try, so only a new attempt may repeat it.
-        result = await EngineExchange(choose_reader, limits, timed=timed).run(
-            message, self.pool, repeatable=not leg
+        exchange = EngineExchange(
+            self.pool, message, choose_reader, limits, model=request.model or "", timed=timed
         )
-        if result.kind in ("crashed", "unreachable"):
+        self.exchanges.add(exchange)
+        try:
+            # A leg's handshake is good for one try, so only a new attempt may repeat it.
+            result = await exchange.run(repeatable=not (leg or at_most_once))
+        finally:
+            self.exchanges.remove(exchange)
+        if result.kind == "done":
+            self.last_success = monotonic()
+        elif result.kind in ("crashed", "unreachable"):
             self.discovery.note_absence()
         return result

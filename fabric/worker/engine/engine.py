@@ -15,11 +15,13 @@ from fabric.protocol.body import edit, with_model
 from fabric.protocol.json import dumps, loads_object
 from fabric.protocol.params import RequestParams
 from fabric.protocol.translation import Translation, Untranslatable
+from fabric.worker.engine import faults
 from fabric.worker.engine.call import EngineCall, LocalSink, Sink
 from fabric.worker.engine.chat_stream import ChatStreamReader, HoldPolicy
 from fabric.worker.engine.client import EngineClient
 from fabric.worker.engine.discovery import Description
 from fabric.worker.engine.exchange import EngineLimits
+from fabric.worker.engine.liveness import Liveness
 from fabric.worker.engine.output import OutputBuffer
 from fabric.worker.engine.pages import NO_SUCH_ROUTE
 from fabric.worker.engine.pairing import Pairing
@@ -65,6 +67,7 @@ class Engine:
         limits = EngineLimits(first_token_timeout, token_timeout, max_output)
         self._client = EngineClient(url, headers, health_path, limits)
         self._discovery = self._client.discovery
+        self.liveness = Liveness(self._client)
         self.address = self._client.address.url
         """The URL without credentials, for logs."""
         self.name = self._client.address.name
@@ -85,10 +88,7 @@ class Engine:
 
     async def check(self) -> bool:
         """One health check, with its own timeout."""
-        healthy = await self._discovery.check()
-        if not healthy and self._client.pool.refusing:  # on SIGTERM, vLLM leaves its streams open and silent
-            self._client.pool.abandon_silent_streams()
-        return healthy
+        return await self.liveness.check() is None
 
     async def pairing(self, role: Role, overrides: Mapping[str, str]) -> Pairing:
         """What to advertise for this role. Raises InvalidRequest naming what is missing, or EngineError."""
@@ -135,11 +135,14 @@ class Engine:
         ):
             sink = RenamingSink(sink, request.model)
         try:
-            if call.request.streamed and call.delivered.size:
-                return await self._resume(call, sink)
-            return await self._start(call, sink)
+            resumes = call.request.streamed and call.delivered.size
+            result = await (self._resume if resumes else self._start)(call, sink)
         except QueryFailed as failure:
-            return failure.result
+            result = failure.result
+        # A plain service may mean anything by a status, and so may a route that the operator declared.
+        if result.refusal and request.route in routes.STANDARD and self._client.provider is not SERVICE:
+            return faults.blame_engine(result)
+        return result
 
     def close(self) -> None:
         self._client.pool.close()
@@ -216,7 +219,7 @@ class Engine:
                 return RawReader(output, hold=bool(call.hold))
             return UnaryReader(output, route)
 
-        return await self._client.send(request, choose_reader, leg=call.leg)
+        return await self._client.send(request, choose_reader, leg=call.leg, at_most_once=call.at_most_once)
 
     async def _confirm_missing(self, call: EngineCall) -> bool:
         """A 404 may also be about `previous_response_id`. With no prompt, a real route answers 400."""
@@ -247,7 +250,7 @@ class Engine:
                 result = await self._send(call, UnaryTranslatingSink(output, translation, request))
         if error_reply := result.refusal:
             body = dumps(translation.error(error_reply.status, error_reply.body))
-            return replace(result, refusal=UpstreamError(error_reply.status, "application/json", body))
+            return replace(result, refusal=replace(error_reply, content_type="application/json", body=body))
         return result
 
     async def _resume(self, call: EngineCall, sink: Sink) -> AttemptResult:

@@ -1,6 +1,11 @@
 """Whose fault an engine's error is."""
 
+import email.utils
+import re
+import time
 from typing import Any
+
+from msgspec.structs import replace
 
 from fabric.jobs import AttemptResult, UpstreamError
 from fabric.protocol import sse
@@ -17,6 +22,12 @@ _STATUS_BY_TYPE = {
     "overloaded_error": 503,
 }
 
+# Anchored to the start of a JSON string, so that an error which quotes the caller's text does not match.
+_UNKNOWN_MODEL = re.compile(
+    rb'"model_not_found"|:\s*"(?:the )?model\b.{0,300}?(?:does not exist|not found)', re.IGNORECASE
+)
+_MAX_RETRY_AFTER = 86_400
+
 
 class EndAttempt(Exception):
     """Ends an attempt before its reply does."""
@@ -30,10 +41,43 @@ def failure(reason: str) -> EndAttempt:
 
 
 def upstream_error(error: UpstreamError, reason: str) -> AttemptResult:
-    """A 4xx is the caller's fault. So is a 501: the engine is healthy, and lacks what was asked for."""
+    """A 4xx is the caller's fault, but see `blame_engine`. So is a 501: the engine lacks a feature."""
     status = error.status
     callers = (400 <= status < 500 and status not in (408, 429)) or status == 501
     return AttemptResult("rejected" if callers else "failed", reason, error)
+
+
+def blame_engine(result: AttemptResult) -> AttemptResult:
+    """A caller's credentials never reach an engine, and the worker names the model.
+
+    So a 401, a 403 or an unknown model is the fault of the engine or of its worker's settings. The caller
+    sees it as a 502. Any other 404 may be a route that this engine lacks and another has.
+    """
+    error, reason = result.refusal, result.reason
+    match error:
+        case UpstreamError(status=401):  # its body may quote the worker's key
+            return AttemptResult("denied", f"{reason}. Check its worker's --header")
+        case UpstreamError(status=403):
+            return AttemptResult("denied", reason, replace(error, status=502))
+        case UpstreamError(status=404) if _UNKNOWN_MODEL.search(error.body[:2000]):
+            reason += ": it does not have the model"
+            return AttemptResult("denied", reason, replace(error, status=502))
+        case UpstreamError(status=404) if result.kind == "rejected":
+            return replace(result, kind="not_found")
+    return result
+
+
+def retry_after(header: bytes) -> float:
+    """The seconds that a Retry-After header asks for, as a number or a date. 0 if it is neither."""
+    text = header.decode("latin-1").strip()
+    try:
+        seconds = float(text)
+    except ValueError:
+        try:
+            seconds = email.utils.parsedate_to_datetime(text).timestamp() - time.time()
+        except (ValueError, OverflowError):
+            return 0
+    return min(seconds, _MAX_RETRY_AFTER) if seconds > 0 else 0
 
 
 def error_status(document: object) -> int | None:

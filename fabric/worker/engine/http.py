@@ -5,9 +5,11 @@ through a worker. Here the bytes go from the socket to their receiver in one syn
 """
 
 import asyncio
+import errno
 import os
 import ssl
 from collections import deque
+from collections.abc import Mapping
 from time import monotonic
 from typing import Literal, Protocol, cast
 
@@ -29,7 +31,8 @@ class Unreachable(Exception):
 class Receiver(Protocol):
     """Takes one reply. What it raises closes the connection and comes out of `HttpPool.send`."""
 
-    def begin(self, status: int, content_type: str) -> None: ...
+    def begin(self, status: int, headers: Mapping[bytes, bytes]) -> None:
+        """Header names are in lower case. The mapping is valid only during this call."""
 
     def feed(self, data: bytes) -> bool:
         """Takes part of the body. True if the reply needs no more to be whole."""
@@ -45,9 +48,9 @@ class HttpPool:
         self._address = address
         self._tls = ssl.create_default_context() if address.tls else None
         self._idle: deque[tuple[float, _HttpConnection]] = deque()
-        self.busy: set[_HttpConnection] = set()
-        self.refusing = False
-        """Whether the last try to connect was refused, which means that nothing listens on the port."""
+        self.busy: dict[Receiver, _HttpConnection] = {}
+        self.unreachable = False
+        """Whether the last try to connect failed: nothing listens on the port, or the host is gone."""
         self._sweeper: asyncio.TimerHandle | None = None
         self._closed = False
 
@@ -66,10 +69,10 @@ class HttpPool:
             return end  # it is gone, and this request may be what killed it
         return await connection.exchange(request, receiver)
 
-    def abandon_silent_streams(self) -> None:
-        """Ends the calls with a timeout that have received nothing since this was last called."""
-        for connection in list(self.busy):
-            connection.abandon_if_silent()
+    def abandon(self, receiver: Receiver) -> None:
+        """Hangs up on the request that this receiver waits for."""
+        if connection := self.busy.get(receiver):
+            connection.abandon()
 
     def close(self) -> None:
         """Closes idle connections now, and the others as their calls end."""
@@ -98,19 +101,21 @@ class HttpPool:
 
     async def _connect(self) -> "_HttpConnection":
         loop, address = asyncio.get_running_loop(), self._address
-        self.refusing = False
         try:
             async with asyncio.timeout(CONNECT_TIMEOUT):
                 _, connection = await loop.create_connection(
                     lambda: _HttpConnection(self, loop), address.host, address.port, ssl=self._tls
                 )
         except TimeoutError:
+            self.unreachable = True
             raise Unreachable(f"no answer in {CONNECT_TIMEOUT:g} s") from None
         except ConnectionError as error:
-            self.refusing = isinstance(error, ConnectionRefusedError)
+            self.unreachable = isinstance(error, ConnectionRefusedError)
             raise Unreachable(os.strerror(error.errno) if error.errno else "Connection closed") from None
         except OSError as error:
+            self.unreachable = error.errno in (errno.EHOSTUNREACH, errno.ENETUNREACH)
             raise Unreachable(error.strerror or str(error)) from None
+        self.unreachable = False
         return connection
 
 
@@ -128,7 +133,6 @@ class _HttpConnection(asyncio.Protocol):
         self._headers: dict[bytes, bytes] = {}
         self._expecting = False
         self._ends_at_close = False
-        self._silent = False
         self.answered = False
 
     async def exchange(self, request: bytes, receiver: Receiver) -> End:
@@ -137,8 +141,7 @@ class _HttpConnection(asyncio.Protocol):
         self._receiver, self._expecting, self.answered = receiver, True, False
         ended: asyncio.Future[End] = self._loop.create_future()
         self._ended = ended
-        self._silent = False
-        self._pool.busy.add(self)
+        self._pool.busy[receiver] = self
         self.transport.write(request)
         self._watch()
         try:
@@ -147,10 +150,8 @@ class _HttpConnection(asyncio.Protocol):
             if self._receiver is receiver:  # cancelled; otherwise the connection may be another call's
                 self._abort("cut")
 
-    def abandon_if_silent(self) -> None:
-        if self._silent and self._receiver and self._receiver.time_left() is not None:
-            self._abort("abandoned")
-        self._silent = True
+    def abandon(self) -> None:
+        self._abort("abandoned")
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self.transport = cast(asyncio.Transport, transport)
@@ -158,7 +159,6 @@ class _HttpConnection(asyncio.Protocol):
     def data_received(self, data: bytes) -> None:
         if not (self._expecting and self._parser):
             return self._abort("garbled")  # such as the 408 with which some servers close
-        self._silent = False
         try:
             self._parser.feed_data(data)
         except httptools.HttpParserCallbackError as error:
@@ -185,7 +185,7 @@ class _HttpConnection(asyncio.Protocol):
         self.answered = True
         self._ends_at_close = b"content-length" not in headers and b"transfer-encoding" not in headers
         if headers.get(b"content-encoding", b"").lower() in (b"", b"identity"):
-            self._receiver.begin(status, headers.get(b"content-type", b"").decode("latin-1").strip())
+            self._receiver.begin(status, headers)
         else:
             self._abort("garbled")
 
@@ -223,9 +223,11 @@ class _HttpConnection(asyncio.Protocol):
         if self._timer:
             self._timer.cancel()
             self._timer = None
-        self._pool.busy.discard(self)
         receiver, self._receiver = self._receiver, None
-        if receiver and not self._ended.done():
+        if receiver is None:
+            return
+        del self._pool.busy[receiver]
+        if not self._ended.done():
             if isinstance(end, str):
                 self._ended.set_result(end)
             else:

@@ -37,6 +37,8 @@ class OutputBuffer:
 
     def hold(self, data: bytes, tokens: int = 0) -> None:
         """Adds to the next write."""
+        if tokens and not self._held_tokens:
+            self.sink.note_held()
         self._held.append(data)
         self._held_tokens += tokens
 

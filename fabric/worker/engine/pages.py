@@ -1,5 +1,6 @@
 """An engine's small GET routes: its model list, its health and its settings."""
 
+from collections.abc import Mapping
 from time import monotonic
 from typing import NamedTuple
 
@@ -51,7 +52,7 @@ class PageReceiver:
         self.status, self.body = 0, bytearray()
         self._deadline = monotonic() + timeout
 
-    def begin(self, status: int, content_type: str) -> None:
+    def begin(self, status: int, headers: Mapping[bytes, bytes]) -> None:
         self.status = status
 
     def feed(self, data: bytes) -> bool:

@@ -34,6 +34,9 @@ class RenamingSink:
     ) -> None:
         self._sink.write(self._rename(data), resume, tokens, needs, token_ids)
 
+    def note_held(self) -> None:
+        self._sink.note_held()
+
     def checkpoint(self, events: bytes, tokens: int, token_ids: bytes | None) -> None:
         self._sink.checkpoint(self._rename(events), tokens, token_ids)
 

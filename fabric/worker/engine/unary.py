@@ -57,9 +57,9 @@ class _CollectingReader(BodyReader):
 class ErrorReader(_CollectingReader):
     """The body of a reply whose status is an error."""
 
-    def __init__(self, head: Head) -> None:
+    def __init__(self, head: Head, retry_after: float) -> None:
         super().__init__()
-        self._head = head
+        self._head, self._retry_after = head, retry_after
 
     def feed(self, data: bytes) -> bool:
         super().feed(data)
@@ -71,9 +71,8 @@ class ErrorReader(_CollectingReader):
             return AttemptResult(
                 "failed", f"The engine answered {status}. Give the worker the URL it redirects to"
             )
-        return faults.upstream_error(
-            UpstreamError(status, self._head.content_type, body), f"The engine answered {status}"
-        )
+        error = UpstreamError(status, self._head.content_type, body, self._retry_after)
+        return faults.upstream_error(error, f"The engine answered {status}")
 
 
 class UnaryReader(_CollectingReader):

@@ -96,7 +96,7 @@ class ModelProbes:
             await self.reasoning_style()
             await self.keeps_grammar()
         except QueryFailed as failure:
-            if failure.result.kind == "failed":
+            if failure.result.kind in ("failed", "denied"):
                 self._rest_until = monotonic() + _REST_AFTER_FAILURE
 
     async def prefix_style(self, route: str) -> PrefixStyle | None:

@@ -6,11 +6,13 @@ local CONST, KEY, PACK = import 'schema'
 local call, replication_id = import 'base'
 local Affinity = import 'affinity'
 local now, stamp = import 'clock'
+local Ejection = import 'ejections'
 local Job = import 'jobs'
 local Lane = import 'lanes'
 local Output = import 'output'
 local Pool = import 'pools'
 local setting = import 'settings'
+local Swapping = import 'swapping'
 local Worker, Profile = import 'workers'
 
 local Lifecycle = {}
@@ -53,11 +55,14 @@ function Lifecycle.assign(job, slot, inline)
   state.worker, state.worker_name, state.provider = worker.id, worker.name, worker.provider
   Worker.occupy(worker.id, job, 1)
   Affinity.record(job, worker)
+  if worker.failure_runs then Ejection.note_assigned(job, worker) end
+  if worker.swaps then Swapping.note_assigned(job, worker) end
   if prefill then
     state.prefill = prefill.id
     state.pair = { prefill = Profile.get(prefill.id).peer, decode = Profile.get(worker.id).peer }
     state.awaits_prefill = Profile.get(worker.id).prefill_first
     Worker.occupy(prefill.id, job, 1)
+    if prefill.failure_runs then Ejection.note_assigned(job, prefill) end
     Worker.command(prefill.id, 'run', job)
   end
   if inline then Job.count_attempt(job) end
@@ -170,20 +175,24 @@ function Lifecycle.finish_unless_resumable(job, reason, out_of_attempts, result)
 end
 
 -- The attempt failed on this worker: retries the job, or ends it. For `result.kind`, see
--- `AttemptResult` in fabric/jobs.py.
+-- `AttemptResult` in fabric/jobs.py. For `result.verdict`, see `Outliers.judge`.
 function Lifecycle.fail(job, worker, result)
   local state = job.state
   -- After two crashes, suspects still run side by side. If the engine crashes again any of them may be
   -- the cause, so that attempt is not counted, and from then on they run apart.
   local shared = result.kind == 'crashed' and state.crashes == 2
     and (Worker.get(worker).suspects_shared_at or 0) >= state.began
-  local blamed = state.counted and result.kind ~= 'unreachable' and not shared
-  local out_of_attempts = blamed and state.attempts >= job.spec.max_attempts
+  local excused = result.verdict == 'excused'
+  local blamed = state.counted and result.kind ~= 'unreachable' and not (shared or excused)
+  local out_of_attempts = result.verdict == 'final' or blamed and state.attempts >= job.spec.max_attempts
   if Lifecycle.finish_unless_resumable(job, result.reason, out_of_attempts, result) then return end
 
-  local streak = job.size > state.base and 1 or (state.failure_streak or 0) + 1
+  local progressed = job.size > state.base
+  local streak = progressed and 1 or (state.failure_streak or 0) + 1
+  -- An excused attempt lengthens the backoff only if that worker had failed the job before.
+  if excused and streak > 1 and not state.failed_on[worker] then streak = streak - 1 end
   state.failure_streak, state.retry_at = streak, now + math.min(250 * 2 ^ (streak - 1), 8000)
-  state.failed_on = streak > 1 and streak < 8 and state.failed_on or {}
+  state.failed_on = not progressed and (excused or streak < 8) and state.failed_on or {}
   state.failed_on[worker] = true
   if result.kind == 'crashed' then state.crashes = (state.crashes or 0) + 1 end
   Lifecycle.requeue(job, result.reason, blamed, result.lost and worker == state.worker)

@@ -3,8 +3,10 @@ local KEY = import 'schema'
 local call = import 'base'
 local Affinity = import 'affinity'
 local now = import 'clock'
-local Pool, contains, compatible = import 'pools'
+local Ejection = import 'ejections'
+local Pool, compatible = import 'pools'
 local setting = import 'settings'
+local Swapping = import 'swapping'
 local Worker, Profile = import 'workers'
 
 local Placement = {}
@@ -35,13 +37,13 @@ local function has_failed(worker, job)
 end
 
 -- Whether `other` is no worse a place to resume the job than `worker`, counting "may be able" as able.
-local function as_able(job, other, worker)
+function Placement.as_able(job, other, worker)
   if not Placement.has_output(job) then return true end
   local needed = math.min(Placement.ability_to_continue(job, worker), ABILITY.unknown)
   return Placement.ability_to_continue(job, other) >= needed
 end
 
--- A job runs on a worker only if each of the next three rules allows it.
+-- A job runs on a worker only if the next three rules allow it, and those of ejections.lua and swapping.lua.
 
 -- A first retry goes to another worker at once. Any other waits out its backoff, and then prefers a
 -- worker that has not failed it for a while longer.
@@ -51,17 +53,18 @@ local function backoff_allows(job, worker)
   if not state.failed_on then return true end
   if not has_failed(worker, job) then return state.failure_streak == 1 or now >= state.retry_at end
   return now >= state.retry_at + AVOID_FOR or now >= state.retry_at and not Pool.has(job.spec.pool, function(other)
-    return not has_failed(other, job) and as_able(job, other, worker)
+    return not has_failed(other, job) and Ejection.in_service(other, job) and Placement.as_able(job, other, worker)
   end)
 end
 
 -- A partial answer goes to a worker that is as able to continue it as any in the pool. One that may
--- be able goes before one that is able but has failed the job.
+-- be able goes before one that is able but has failed the job, or is out of service.
 local function continuation_allows(job, worker)
   if not Placement.has_output(job) then return true end
   local ability = Placement.ability_to_continue(job, worker)
   return ability == ABILITY.yes or not Pool.has(job.spec.pool, function(other)
-    return Placement.ability_to_continue(job, other) > ability and (ability <= ABILITY.no or not has_failed(other, job))
+    return Placement.ability_to_continue(job, other) > ability
+      and (ability <= ABILITY.no or not has_failed(other, job) and Ejection.in_service(other, job))
   end)
 end
 
@@ -75,6 +78,8 @@ end
 
 local function allows(job, worker)
   return isolation_allows(job, worker) and backoff_allows(job, worker) and continuation_allows(job, worker)
+    and (not worker.failure_runs or Ejection.allows(job, worker, Placement.as_able))
+    and (not worker.swaps or Swapping.allows(job, worker))
 end
 
 local function best_free(job, role, wanted)
@@ -103,11 +108,6 @@ local function best_slot(job, role, rules)
   return slot
 end
 
-local function has_model_loaded(job, worker)
-  local models, model = worker.swaps and Profile.get(worker.id).loaded, job.spec.model
-  return not models or contains(models, model) or contains(models, model .. ':latest')
-end
-
 -- Prefers the worker that has the prompt's prefix cached to `slot`. The job's own cache is worth a
 -- busier worker and a short wait. A shared one is worth neither.
 local function prefer_cached(job, slot)
@@ -117,7 +117,8 @@ local function prefer_cached(job, slot)
   local usable = Worker.ready(cached) and cached.role == 'mixed' and Pool.served_by(pool, cached.id)
   if not (usable and allows(job, cached)) then return slot end
   if Worker.has_slot(cached) then
-    local about_as_idle = cached.running <= 1.25 * slot.worker.running + 1 and has_model_loaded(job, cached)
+    local about_as_idle = cached.running <= 1.25 * slot.worker.running + 1 and Swapping.has_model_loaded(job, cached)
+      and not slot.worker.trial_due
     return (own or about_as_idle) and { worker = cached } or slot
   end
   local waits = own and now < job.state.submitted + setting('warm_wait') * 1000
@@ -130,17 +131,23 @@ end
 function Placement.find_slot(job)
   local slot = best_slot(job, 'decode', allows) or best_slot(job, 'mixed', allows)
   if not slot or slot.prefill or setting('policy') ~= 'fastest' then return slot end
-  if not has_model_loaded(job, slot.worker) then
-    local function loaded_and_allowed(_, worker) return has_model_loaded(job, worker) and allows(job, worker) end
+  if not (slot.worker.trial_due or Swapping.has_model_loaded(job, slot.worker)) then
+    local function loaded_and_allowed(_, worker)
+      return Swapping.has_model_loaded(job, worker) and allows(job, worker)
+    end
     slot = best_slot(job, 'mixed', loaded_and_allowed) or slot
   end
   return prefer_cached(job, slot)
 end
 
--- Whether the job's pool has any free slot, even one that the rules deny to this job.
+-- Whether the job's pool has a free slot that a job behind this one might take.
 function Placement.has_room(job)
-  local function no_rules() return true end
-  return best_slot(job, 'mixed', no_rules) or best_slot(job, 'decode', no_rules)
+  local function open_to_pool(_, worker)
+    local run = Ejection.of(worker, job)
+    local awaits_trial = run and job.state.ahead and Ejection.trial_due(worker, run)
+    return (awaits_trial or Ejection.allows(job, worker, Placement.as_able)) and Swapping.allows(job, worker)
+  end
+  return best_slot(job, 'mixed', open_to_pool) or best_slot(job, 'decode', open_to_pool)
 end
 
 return Placement, ABILITY

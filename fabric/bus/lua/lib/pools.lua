@@ -15,6 +15,11 @@ local function contains(list, wanted)
   return false
 end
 
+-- The one name of a model that callers may write with or without Ollama's `:latest`.
+local function model_of(name)
+  return (string.gsub(name, ':latest$', ''))
+end
+
 local function fits(profile, needs)
   local model, route = needs[1], needs[2]
   for i = 3, #needs do
@@ -120,4 +125,4 @@ function Pool.has(id, wanted)
   return false, #halves.prefill + #halves.decode > 0
 end
 
-return Pool, contains, compatible
+return Pool, contains, compatible, model_of

@@ -44,11 +44,16 @@ end
 
 -- What the shard's policy ranks a free worker by, lowest first.
 local function cost(worker)
+  if worker.trial_due then return -1 end -- or a quiet fleet might never send it the trial job
   local policy = setting('policy')
   if policy == 'least-loaded' then return worker.running / worker.capacity end
   if policy == 'round-robin' then return tonumber(worker.last_assigned or 0) end
   -- 'fastest': the time per token, stretched by the load. Paces within about 20% of each other count
   -- as equal, so that noise does not send every job to one worker.
+  local TRY_EVERY = 30000 -- a worker with no measured pace gets one job this often, which measures it
+  if not worker.pace and worker.running == 0 and now >= (worker.last_assigned or 0) / 1000 + TRY_EVERY then
+    return 0
+  end
   local pace = worker.pace or tonumber(call('HGET', SHARD, 'pace')) or 0.02
   local rounded = 1.2 ^ math.floor(math.log(pace) / math.log(1.2))
   return rounded * (1 + (worker.running + 1) / worker.capacity)

@@ -4,7 +4,8 @@ from fabric.protocol.json import Json
 from fabric.worker.engine.pages import Pages
 from fabric.worker.engine.providers.base import ModelInfo, Provider
 from fabric.worker.engine.providers.fastdeploy import FastDeploy
-from fabric.worker.engine.providers.llama_cpp import LlamaCpp
+from fabric.worker.engine.providers.llama_cpp import LlamaCpp, LlamaCppRouter
+from fabric.worker.engine.providers.llama_swap import LlamaSwap
 from fabric.worker.engine.providers.ollama import Ollama
 from fabric.worker.engine.providers.service import HttpService
 from fabric.worker.engine.providers.sglang import SGLang
@@ -14,7 +15,7 @@ from fabric.worker.engine.providers.vllm import Vllm
 __all__ = ["ABORT_REASONS", "GENERIC", "SERVICE", "ModelInfo", "Provider", "identify"]
 
 # Those known by `owned_by` come first, because SGLang also serves Ollama's routes.
-_KNOWN = (Vllm(), SGLang(), LlamaCpp(), FastDeploy(), Ollama(), Tgi())
+_KNOWN = (Vllm(), SGLang(), LlamaCppRouter(), LlamaCpp(), LlamaSwap(), FastDeploy(), Ollama(), Tgi())
 
 GENERIC = Provider()
 SERVICE = HttpService()

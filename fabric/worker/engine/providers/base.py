@@ -32,6 +32,8 @@ class Provider:
     assumed_slots: ClassVar[int] = 8
     health_timeout: ClassVar[float] = TIMEOUT
     swaps_models: ClassVar[bool] = False
+    buffers_tool_calls: ClassVar[bool] = False
+    """Whether it sends nothing while it writes a tool call."""
     checks_model_name: ClassVar[bool] = True
     """False if it answers whichever model a request names."""
     completes_at_limit: ClassVar[bool] = False
@@ -74,6 +76,14 @@ class Provider:
     def request_body(self, route: str, body: bytes) -> bytes:
         """A request's body, with whatever this engine would ignore put in words that it obeys."""
         return body
+
+    async def is_asleep(self, pages: Pages) -> bool | None:
+        """Whether it has put its weights aside, and starts no request. None if it cannot tell."""
+        return None
+
+    async def generates(self, pages: Pages) -> bool:
+        """A deeper check, for an engine whose health check passes while its core is frozen."""
+        return True
 
     def with_prompt_ids(self, ids: list[int], *, chat: bool) -> Json:
         """The request fields that replace the prompt with these tokens. Needs `token_id_fields`."""

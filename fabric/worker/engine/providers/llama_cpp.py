@@ -18,12 +18,29 @@ class LlamaCpp(Provider):
         return (await pages.document("/props")).get("total_slots")
 
     async def models(self, pages: Pages, listed: dict[str, Json]) -> dict[str, ModelInfo]:
-        props = await pages.document("/props")
-        path = "" if props.get("role") == "router" else as_string(props.get("model_path"))
-        return {name: _model(entry, path) for name, entry in listed.items()}
+        path = as_string((await pages.document("/props")).get("model_path"))
+        return {name: ModelInfo(path, _context_length(entry), loaded=True) for name, entry in listed.items()}
 
 
-def _model(entry: Json, path: str) -> ModelInfo:
-    # In router mode it lists every model on disk, each with a status, and loads whichever a call names.
-    loaded = as_object(entry.get("status")).get("value", "loaded") == "loaded"
-    return ModelInfo(path, positive(as_object(entry.get("meta")).get("n_ctx")), loaded)
+class LlamaCppRouter(LlamaCpp):
+    """In router mode it lists every model on disk, each with a status, and loads whichever a call names."""
+
+    swaps_models = True
+
+    async def recognises(self, pages: Pages, listed: list[Json]) -> bool:
+        if not await super().recognises(pages, listed):
+            return False
+        has_status = any("status" in entry for entry in listed)
+        return has_status or (await pages.document("/props")).get("role") == "router"
+
+    async def models(self, pages: Pages, listed: dict[str, Json]) -> dict[str, ModelInfo]:
+        return {
+            name: ModelInfo(
+                "", _context_length(entry), as_object(entry.get("status")).get("value") == "loaded"
+            )
+            for name, entry in listed.items()
+        }
+
+
+def _context_length(entry: Json) -> int | None:
+    return positive(as_object(entry.get("meta")).get("n_ctx"))

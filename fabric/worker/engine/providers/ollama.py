@@ -12,12 +12,14 @@ class Ollama(Provider):
     name = "ollama"
     assumed_slots = 1  # OLLAMA_NUM_PARALLEL's default. No route tells its value.
     swaps_models = True
+    buffers_tool_calls = True
     extends_prompt = False  # it wraps the prompt in the chat template
     continues_unasked = True
     completes_at_limit = True
 
     async def recognises(self, pages: Pages, listed: list[Json]) -> bool:
-        return "version" in await pages.document("/api/version")
+        version = await pages.document("/api/version")
+        return "version" in version and "build_date" not in version  # llama-swap has this route too
 
     async def models(self, pages: Pages, listed: dict[str, Json]) -> dict[str, ModelInfo]:
         on_disk, in_memory = await _by_name(pages, "/api/tags"), await _by_name(pages, "/api/ps")

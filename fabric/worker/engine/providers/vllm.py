@@ -1,16 +1,20 @@
 """vLLM."""
 
+import re
 from collections.abc import Mapping
 from types import MappingProxyType
 
+from fabric.errors import EngineError
 from fabric.fleet import Role
 from fabric.protocol import routes
 from fabric.protocol.body import edit
 from fabric.protocol.json import Json, loads, loads_object
 from fabric.protocol.params import MINIMUMS
-from fabric.worker.engine.pages import Pages
+from fabric.worker.engine.pages import NO_SUCH_ROUTE, Pages
 from fabric.worker.engine.pairing import Leg, Pairing, Peer, read_peer
 from fabric.worker.engine.providers.base import ModelInfo, Provider, listed_model
+
+_TOKEN_COUNTERS = re.compile(rb"^vllm:(?:prompt|generation)_tokens_total.*", re.MULTILINE)
 
 
 class Vllm(Provider):
@@ -31,6 +35,19 @@ class Vllm(Provider):
         """An entry with a parent is a LoRA adapter, which is loaded on first use."""
         return {name: listed_model(entry, loaded=not entry.get("parent")) for name, entry in listed.items()}
 
+    async def is_asleep(self, pages: Pages) -> bool | None:
+        status, body = await pages.get("/is_sleeping")  # served only in development mode
+        return None if status in NO_SUCH_ROUTE else loads_object(body).get("is_sleeping") is True
+
+    async def generates(self, pages: Pages) -> bool:
+        """A full engine queues the check's own request, but then its token counters move."""
+        before = await _token_counters(pages)
+        try:
+            status = (await pages.get("/health_generate")).status
+        except EngineError:
+            status = 503
+        return status < 500 or status in NO_SUCH_ROUTE or await _token_counters(pages) != before
+
     def with_prompt_ids(self, ids: list[int], *, chat: bool) -> Json:
         """The chat field is meant for decode engines. It is silently ignored with media or `echo`."""
         return {"kv_transfer_params": {"prompt_token_ids": ids}} if chat else {"prompt": ids}
@@ -46,6 +63,13 @@ class Vllm(Provider):
         elif leg.handoff:
             body = edit(body, {"kv_transfer_params": loads(leg.handoff)})
         return body, {"X-Request-Id": str(leg.request_id)}
+
+
+async def _token_counters(pages: Pages) -> list[bytes]:
+    try:
+        return _TOKEN_COUNTERS.findall((await pages.get("/metrics")).body)
+    except EngineError:
+        return []
 
 
 def _prefill_body(route: str, body: bytes) -> bytes:

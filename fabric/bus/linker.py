@@ -28,6 +28,7 @@ from fabric.bus import versions
 from fabric.bus.schema import layout, messages, records
 from fabric.fleet import Profile, ShardSettings
 from fabric.jobs import JobResult
+from fabric.protocol import routes
 
 _IMPORT = re.compile(r" *local ([\w, ]+) = import '(\w+)'")
 _EXPORT = re.compile(r"return ([\w, ]+)")
@@ -142,6 +143,8 @@ def _constants() -> dict[str, object]:
         "WITH_ERRORS": messages.WITH_ERRORS.decode(),
         "FETCH_OFFSET": messages.FETCH_OFFSET,
         "READER_POLL": round(messages.READER_POLL * 1000),
+        "IN_POOL_ID.COUNT_TOKENS": f',"{routes.COUNT_TOKENS}"',
+        "IN_POOL_ID.TOKENIZE": f',"{routes.TOKENIZE}"',
         "JSON_SETTING_DEFAULTS": {name: defaults[name] for name in layout.JSON_SETTINGS},
         "FIELD_SETTING_DEFAULTS": {
             name: msgspec.json.encode(defaults[name]).decode() for name in layout.FIELD_SETTINGS

@@ -20,6 +20,9 @@ SCORE = "/score"
 JSON_REPLIES = (CHAT, COMPLETIONS, EMBEDDINGS, RERANK, RESPONSES, MESSAGES, COUNT_TOKENS, MODERATIONS)
 """Where a successful reply that is not an SSE stream must be JSON."""
 
+TOKENIZING = (COUNT_TOKENS, TOKENIZE)
+"""Where an engine runs only its tokenizer, so that a job needs no slot."""
+
 UPLOADS = (TRANSCRIPTIONS, TRANSLATIONS, IMAGE_EDITS, IMAGE_VARIATIONS)
 """Where a request may be a multipart form."""
 

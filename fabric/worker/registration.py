@@ -82,6 +82,10 @@ class Registration:
             if self.profile() != before:
                 self._on_change()
 
+    @property
+    def is_service(self) -> bool:
+        return self._description.provider is SERVICE
+
     def engine_name(self, model: str) -> str:
         found = find_model(model, self._models)
         return self._models[found] if found else self._settings.aliases.get(model, model)

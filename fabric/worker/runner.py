@@ -10,6 +10,7 @@ from fabric.bus.schema import Assignment, InlineJob
 from fabric.bus.shard import Shard
 from fabric.errors import FabricError
 from fabric.jobs import AttemptResult
+from fabric.protocol import routes
 from fabric.worker.attempt import Attempt
 from fabric.worker.engine.call import EngineCall
 from fabric.worker.engine.pairing import Leg
@@ -142,6 +143,8 @@ class Runner:
             self._stats.record(attempt, assignment, began)
 
     async def _call(self, call: EngineCall, attempt: Attempt, *, may_yield: bool) -> AttemptResult:
+        if call.request.route in routes.TOKENIZING and not self._registration.is_service:
+            return await self._registration.engine.run(call, attempt)
         slots = self._registration.slots  # Redis counts them too, but not a call that it has revoked
         await slots.acquire()
         try:

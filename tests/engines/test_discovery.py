@@ -7,6 +7,8 @@ import pytest
 from fabric.errors import EngineError
 from fabric.testing import SimulatedEngine
 from fabric.worker.engine.providers import ModelInfo, Provider
+from fabric.worker.registration import Registration
+from fabric.worker.settings import WorkerSettings
 from tests import captures
 from tests.engines.wire import CLOSE, HANG, attempt, chat, document, reply
 
@@ -108,6 +110,29 @@ async def test_kinds_and_slots_from_other_pages(wire, connect, owner, pages, pro
     wire.pages = {"/v1/models": models(owner)} | {path: document(page) for path, page in pages.items()}
     found = await (await connect()).describe()
     assert (found.provider.name, found.slots) == (provider, slots)
+
+
+async def test_llama_swap_is_not_ollama_and_tells_what_it_has_loaded(wire, connect):
+    listed = [{"id": name, "owned_by": "llama-swap"} for name in "ab"]
+    wire.pages = {
+        "/v1/models": document({"data": listed}),
+        "/api/version": document({"version": "217", "build_date": "2026-05-01"}),
+        "/running": document({"running": [{"model": "b", "state": "ready"}]}),
+    }
+    found = await (await connect()).describe()
+    assert summary(found) == ("llama-swap", ("a", "b"), None, 8)
+    assert [name for name in found.models if found.model(name).loaded] == ["b"]
+
+
+async def test_a_router_is_probed_only_for_the_model_that_it_has_loaded(wire, connect):
+    states = {"on-disk": "unloaded", "coming": "loading", "in-memory": "loaded"}
+    listed = [{"id": name, "owned_by": "llamacpp", "status": {"value": s}} for name, s in states.items()]
+    wire.pages = {"/v1/models": document({"data": listed}), "/props": document({"role": "router"})}
+    wire.answers_probes = False
+    registration = Registration("w", await connect(), WorkerSettings(engine=wire.url), lambda: None)
+    await registration.discover()
+    assert {request.json["model"] for request in wire.requests} == {"in-memory"}
+    assert registration.profile().loaded == ("in-memory",)
 
 
 async def test_odd_entries_in_the_model_list_are_skipped(wire, connect):

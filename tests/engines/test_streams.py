@@ -189,6 +189,7 @@ async def test_an_error_event_fails_the_attempt_and_is_the_callers_if_4xx(wire, 
         b'data: {"choices": [\n\n' + chunk(finish="stop") + DONE,
         chunk(finish="abort") + DONE,
         chunk(finish="recover_stop") + DONE,
+        chunk(finish="pd_reschedule") + DONE,
     ],
 )
 @pytest.mark.parametrize("before", [b"", says("a", finish=None)], ids=["at once", "after text"])

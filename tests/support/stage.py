@@ -19,10 +19,10 @@ from fabric.protocol import routes
 LIFETIME = 3_600_000
 
 
-def submission(messages="hi", *, model="m", streamed=True, **options):
+def submission(messages="hi", *, model="m", streamed=True, route=routes.CHAT, **options):
     messages = [messages] if isinstance(messages, str) else messages
     body = json.dumps({"messages": [{"role": "user", "content": text} for text in messages]}).encode()
-    request = Request(routes.CHAT, body, model, streamed)
+    request = Request(route, body, model, streamed)
     return Submission(new_job_id(0), specify(request, model, JobOptions(**options), True, "", None), body)
 
 
@@ -50,7 +50,12 @@ class Stage:
 
     async def worker(self, name="w", *, capacity=1, models=("m",), continues="yes", pace=None, **profile):
         continuation = {model: {routes.CHAT: continues} for model in models}
-        profile |= {"name": name, "provider": "vllm", "models": models, "routes": (routes.CHAT,)}
+        profile |= {
+            "name": name,
+            "provider": "vllm",
+            "models": models,
+            "routes": (routes.CHAT, routes.TOKENIZE),
+        }
         worker = Puppet(self.shard, Profile(capacity=capacity, continuation=continuation, **profile), pace)
         self._ear.tell(pack(("SSUBSCRIBE", f"{self.shard.prefix}worker:{worker.id}")))
         await self._subscribed.get()

@@ -212,7 +212,8 @@ class WorkerRecord(Struct, kw_only=True, rename=STORED_NAMES):
     unsubscribed_since: int | None = None
     """When the sweep first found no subscriber on its channel."""
     running: int
-    """Slots in use."""
+    """Its jobs, each of which takes a slot, except for those that are `tokenizing`."""
+    tokenizing: int = 0
     prompt_bytes: int
     """The sum of its jobs' body sizes, by which prefill workers are ranked."""
     last_assigned: str | None = None

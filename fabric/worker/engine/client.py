@@ -7,6 +7,7 @@ from msgspec.structs import replace
 
 from fabric.errors import InvalidRequest
 from fabric.jobs import AttemptResult, Head, Request, UpstreamError
+from fabric.protocol import routes
 from fabric.worker.engine.address import EngineAddress
 from fabric.worker.engine.discovery import Discovery
 from fabric.worker.engine.exchange import EngineExchange, EngineLimits
@@ -73,7 +74,7 @@ class EngineClient:
             result = await exchange.run(repeatable=not (leg or at_most_once))
         finally:
             self.exchanges.remove(exchange)
-        if result.kind == "done":
+        if result.kind == "done" and request.route not in routes.TOKENIZING:  # a frozen engine may tokenize
             self.last_success = monotonic()
         elif result.kind in ("crashed", "unreachable"):
             self.discovery.note_absence()

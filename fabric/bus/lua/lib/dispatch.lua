@@ -9,7 +9,7 @@ local Placement = import 'placement'
 local Pool = import 'pools'
 local Preemption = import 'preemption'
 local Publisher = import 'publisher'
-local Worker, woken = import 'workers'
+local Worker, woken, tokenizes = import 'workers'
 
 -- A pool's head is its next job, as { job, turn }. Priority goes first, then jobs that are ahead
 -- (turn 0), then the tenant whose turn it is, then age.
@@ -70,7 +70,10 @@ local function dispatch()
     if not heads then
       Worker.sort()
       if not next(open) then return false end
-      if call('EXISTS', KEY.free .. 'mixed', KEY.free .. 'decode', KEY.preemptible_workers) == 0 then return false end
+      if call('EXISTS', KEY.free .. 'mixed', KEY.free .. 'decode', KEY.preemptible_workers) == 0 then
+        for pool in pairs(open) do open[pool] = tokenizes(pool) and true or nil end -- only these need no slot
+        if not next(open) then return false end
+      end
       if compared >= MAX_HEADS then break end
       heads = {}
       for pool in pairs(open) do heads[pool], compared = guard(nil, head_of, pool, skipped), compared + 1 end

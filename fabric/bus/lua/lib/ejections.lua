@@ -4,6 +4,7 @@ local KEY = import 'schema'
 local call = import 'base'
 local now = import 'clock'
 local Pool, model_of = import 'pools'
+local tokenizes = import 'workers'
 
 local Ejection = {}
 
@@ -25,10 +26,10 @@ function Ejection.trial_due(worker, run)
 end
 
 -- A trial job must have nothing to lose, and a failure must say something of the engine. So it has not
--- failed before, and may run twice. If no such job comes for long, the model must still get back.
+-- failed before, runs the model, and may run twice. If no such job comes for long, the model must still get back.
 local function suits_trial(job, run)
   local ANY_JOB_AFTER = 60000
-  if job.state.failed_on or job.state.resume ~= 'restart' then return false end
+  if job.state.failed_on or job.state.resume ~= 'restart' or tokenizes(job.spec.pool) then return false end
   return job.spec.max_attempts > 1 or now >= run.trial_at + ANY_JOB_AFTER
 end
 

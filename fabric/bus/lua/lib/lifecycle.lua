@@ -13,7 +13,7 @@ local Output = import 'output'
 local Pool = import 'pools'
 local setting = import 'settings'
 local Swapping = import 'swapping'
-local Worker, Profile = import 'workers'
+local Worker, Profile, tokenizes = import 'workers'
 
 local Lifecycle = {}
 local RANK_WIDTH = 13 -- a job's `preemption_rank` is this many digits followed by its id
@@ -67,7 +67,9 @@ function Lifecycle.assign(job, slot, inline)
   end
   if inline then Job.count_attempt(job) end
   if not state.awaits_prefill then Worker.command(worker.id, 'run', job, inline) end
-  if job.spec.preemptible and (state.yields or 0) < setting('max_yields') then Lifecycle.set_preemptible(job, true) end
+  if job.spec.preemptible and (state.yields or 0) < setting('max_yields') and not tokenizes(job.spec.pool) then
+    Lifecycle.set_preemptible(job, true)
+  end
   Job.save(job)
 end
 

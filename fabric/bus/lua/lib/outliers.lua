@@ -8,7 +8,7 @@ local Ejection = import 'ejections'
 local Job = import 'jobs'
 local Placement = import 'placement'
 local Pool, model_of = import 'pools'
-local Worker = import 'workers'
+local Worker, tokenizes = import 'workers'
 
 local Outliers = {}
 local CONFIRMED_TO_EJECT = 3
@@ -106,7 +106,8 @@ local function judge_failure(job, worker, result)
   local failed_on, pause = job.state.failed_on or {}, math.ceil((result.retry_after or 0) * 1000)
   local refused = result.kind == 'denied' or pause > MAX_PAUSE
   local on_trial = (Ejection.of(worker, job) or {}).trial == job.id
-  if refused or pause > 0 or not next(failed_on) or job.size > job.state.base then
+  local first_of_job = not next(failed_on) or job.size > job.state.base
+  if refused or pause > 0 or first_of_job and not tokenizes(job.spec.pool) then
     add_failure(job, worker, result.reason, refused, pause)
   else
     withdraw_failure(job, worker)
@@ -130,6 +131,7 @@ function Outliers.judge(job, worker, result)
   local NO_EVIDENCE = { rejected = true, interrupted = true, unreachable = true }
   if NO_EVIDENCE[result.kind] then return nil end
   if result.kind ~= 'done' then return judge_failure(job, worker, result) end
+  if tokenizes(job.spec.pool) then return nil end -- a tokenizer says nothing of its model
   local run = run_of(worker, job)
   -- A job that began before the ejection says nothing of whether the engine has recovered.
   if run and job.state.began >= (run.ejected_at or 0) then set_run(worker, model_of(job.spec.model), nil) end

@@ -7,7 +7,7 @@ local Ejection = import 'ejections'
 local Pool, compatible = import 'pools'
 local setting = import 'settings'
 local Swapping = import 'swapping'
-local Worker, Profile = import 'workers'
+local Worker, Profile, tokenizes = import 'workers'
 
 local Placement = {}
 local ABILITY = { yes = 3, unknown = 2, ['best-effort'] = 2, no = 1, other_weights = 0 }
@@ -100,11 +100,19 @@ function Placement.slot_on(job, worker, rules)
 end
 
 local function best_slot(job, role, rules)
+  local MAX_TOKENIZING = 4
   local slot
-  best_free(job, role, function(worker)
-    slot = Placement.slot_on(job, worker, rules)
-    return slot
-  end)
+  if not tokenizes(job.spec.pool) then
+    best_free(job, role, function(worker)
+      slot = Placement.slot_on(job, worker, rules)
+      return slot
+    end)
+  elseif role == 'mixed' then -- any worker will do, even a full one
+    Pool.has(job.spec.pool, function(worker)
+      slot = worker.role == role and (worker.tokenizing or 0) < MAX_TOKENIZING and Placement.slot_on(job, worker, rules)
+      return slot
+    end)
+  end
   return slot
 end
 
@@ -130,7 +138,7 @@ end
 -- With no slot, also whether the job chose to wait for its cache.
 function Placement.find_slot(job)
   local slot = best_slot(job, 'decode', allows) or best_slot(job, 'mixed', allows)
-  if not slot or slot.prefill or setting('policy') ~= 'fastest' then return slot end
+  if not slot or slot.prefill or tokenizes(job.spec.pool) or setting('policy') ~= 'fastest' then return slot end
   if not (slot.worker.trial_due or Swapping.has_model_loaded(job, slot.worker)) then
     local function loaded_and_allowed(_, worker)
       return Swapping.has_model_loaded(job, worker) and allows(job, worker)

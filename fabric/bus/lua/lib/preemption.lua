@@ -8,7 +8,7 @@ local Job = import 'jobs'
 local Lifecycle, RANK_WIDTH = import 'lifecycle'
 local Placement, ABILITY = import 'placement'
 local Pool = import 'pools'
-local Worker = import 'workers'
+local Worker, tokenizes = import 'workers'
 
 local Preemption = {}
 
@@ -39,10 +39,12 @@ end
 -- With no slot, also whether its pool's workers run any such job at all.
 function Preemption.preempt(job)
   local MAX_COMPARED = 16
+  if tokenizes(job.spec.pool) then return nil end
   local victim, slot, compared, outranks = nil, nil, 0, false
   Pool.first(job.spec.pool, KEY.preemptible_workers, job.spec.priority, function(worker)
     outranks = true
-    local offered = Worker.ready(worker) and worker.running <= worker.capacity and Placement.slot_on(job, worker)
+    local would_have_slot = worker and worker.running - (worker.tokenizing or 0) <= worker.capacity
+    local offered = would_have_slot and Worker.ready(worker) and Placement.slot_on(job, worker)
     local candidate = offered and victim_on(worker, job.spec.priority)
     if candidate and (not victim or loses_less(candidate, victim)) then victim, slot = candidate, offered end
     compared = compared + (candidate and 1 or 0)

@@ -1,6 +1,6 @@
 -- Workers and their slots. `Worker.get` gives a `WorkerRecord`, and `Profile.get` what the worker
 -- offers, which is large and so is read only when placement needs it.
-local KEY, PACK = import 'schema'
+local CONST, KEY, PACK = import 'schema'
 local call, SHARD = import 'base'
 local now, stamp = import 'clock'
 local Publisher = import 'publisher'
@@ -38,8 +38,14 @@ function Worker.ready(worker)
   return reachable[id]
 end
 
+-- Whether a pool's jobs run only the engine's tokenizer. They take no slot.
+local function tokenizes(pool)
+  return string.find(pool, CONST.IN_POOL_ID.COUNT_TOKENS, 1, true)
+    or string.find(pool, CONST.IN_POOL_ID.TOKENIZE, 1, true)
+end
+
 function Worker.has_slot(worker)
-  return Worker.ready(worker) and worker.running < worker.capacity
+  return Worker.ready(worker) and worker.running - (worker.tokenizing or 0) < worker.capacity
 end
 
 -- What the shard's policy ranks a free worker by, lowest first.
@@ -88,6 +94,11 @@ function Worker.occupy(id, job, change)
   local worker = Worker.get(id)
   if not worker then return end -- its record was lost, which must not keep the job from ending
   worker.running = worker.running + change
+  if worker.tokenizing or tokenizes(job.spec.pool) then
+    -- Release 0.1.0 ends jobs without lowering this count, so it is also kept within `running`.
+    local count = math.min((worker.tokenizing or 0) + (tokenizes(job.spec.pool) and change or 0), worker.running)
+    worker.tokenizing = count > 0 and count or nil
+  end
   worker.prompt_bytes = worker.prompt_bytes + change * job.spec.body_size
   if job.state.suspect then
     worker.suspects = worker.suspects + change
@@ -102,4 +113,4 @@ function Worker.occupy(id, job, change)
   unsorted[worker] = true
 end
 
-return Worker, Profile, woken
+return Worker, Profile, woken, tokenizes

@@ -40,7 +40,7 @@ groups:
       - alert: FabricAttemptsFailing
         # A caller's own mistake is "rejected", and does not count.
         expr: >-
-          sum by (model) (rate(fabric_jobs_total{job="fabric-worker",outcome=~"failed|crashed|unreachable|interrupted"}[5m]))
+          sum by (model) (rate(fabric_jobs_total{job="fabric-worker",outcome=~"failed|denied|crashed|unreachable|interrupted"}[5m]))
           / sum by (model) (rate(fabric_jobs_total{job="fabric-worker"}[5m])) > 0.05
         for: 10m
         labels: {severity: warning}

@@ -114,6 +114,10 @@ class ShardSettings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tru
     max_queued: Annotated[int, Meta(ge=1, le=10**9)] = 100_000
     """Waiting jobs in one lane."""
     max_lanes: Annotated[int, Meta(ge=1, le=10**9)] = 10_000
+    max_jobs: Annotated[int, Meta(ge=1, le=10**9)] = 1_000_000
+    """Unfinished jobs in the shard."""
+    max_bytes: Annotated[int, Meta(ge=0, le=10**13)] = 0
+    """Bytes that the shard's jobs may hold. 0 follows Redis's `maxmemory`."""
     caller_grace: Annotated[float, Meta(gt=0, le=86_400)] = 30
     """Seconds that the vanished caller of an attached job has to come back."""
     model_memory: Annotated[float, Meta(ge=3600, le=3650 * 86_400)] = 86_400

@@ -68,6 +68,16 @@ class JobOptions(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
             raise InvalidRequest(f"Bad job option: {str(error).replace('`$.', '`')}") from None
 
 
+class Quota(Struct, frozen=True):
+    """What the jobs of one gateway key may hold in a shard."""
+
+    name: str
+    jobs: int | None = None
+    """Unfinished ones."""
+    bytes: int | None = None
+    """Of bodies and output, finished jobs included."""
+
+
 class Request(Struct, frozen=True):
     """One HTTP call for an engine to answer."""
 

@@ -16,7 +16,7 @@ from fabric.bus import Bus
 from fabric.bus.schema.layout import GATEWAY_KEYS
 from fabric.bus.scripts import Script
 from fabric.errors import InvalidRequest
-from fabric.jobs import JobOptions, Name, Seconds
+from fabric.jobs import JobOptions, Name, Quota, Seconds
 
 _TAG = "{keys}"
 _REVOKE_RECEIPT_MS = 600_000  # far longer than a call is retried for
@@ -36,9 +36,14 @@ class ApiKey(Struct, frozen=True, kw_only=True):
     max_priority: Annotated[int, Meta(ge=-(2**53), le=2**53)] | None = None
     requests_per_minute: Limit | None = None
     max_jobs: Limit | None = None
+    max_bytes: Annotated[int, Meta(ge=1, le=10**13)] | None = None
     max_timeout: Seconds | None = None
     max_keep: Seconds | None = None
     created: float = msgspec.field(default_factory=time.time)
+
+    @property
+    def quota(self) -> Quota | None:
+        return Quota(self.name, self.max_jobs, self.max_bytes) if self.max_jobs or self.max_bytes else None
 
     def check(self) -> None:
         """Raises InvalidRequest if no request could work with these settings."""

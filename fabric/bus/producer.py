@@ -1,5 +1,6 @@
 """What a client does in a shard: submit, read, cancel and inspect jobs."""
 
+import contextlib
 import itertools
 from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple
@@ -7,14 +8,14 @@ from typing import Any, Literal, NamedTuple
 import msgspec
 
 from fabric.bus.batcher import MAX_ITEMS
-from fabric.bus.errors import ScriptError
 from fabric.bus.schema import Admission, Delivery, Position, Progress, ReadResult, Spec, Submission
 from fabric.bus.scripts import Script
 from fabric.bus.shard import Shard, encode
+from fabric.errors import FabricError
 from fabric.jobs import Head, JobResult, State
 
 _SUBMIT, _READ, _LEAVE, _SWEEP = map(Script, ("submit", "read", "leave", "sweep"))
-_FIND_RESPONSE = Script("find_response")
+_FIND_RESPONSE, _CANCEL_TENANT = Script("find_response"), Script("cancel_tenant")
 _CANCEL, _FORGET, _INSPECT = map(Script, ("cancel", "forget", "inspect"))
 
 deliveries = msgspec.msgpack.Decoder(list[Delivery]).decode
@@ -42,10 +43,9 @@ async def submit(
     replies = await send(jobs)
     if failed := [index for index, (word, _) in enumerate(replies) if word == b"error"]:
         # The shard has been repaired since, so a damaged record is no longer in their way.
-        for index, reply in zip(failed, await send([jobs[index] for index in failed]), strict=True):
-            if reply[0] == b"error":
-                raise ScriptError("Redis could not store a job. The log has the script's error.")
-            replies[index] = reply
+        with contextlib.suppress(FabricError):  # the others were accepted, and their callers must know it
+            for index, reply in zip(failed, await send([jobs[index] for index in failed]), strict=True):
+                replies[index] = reply
     return [(word.decode(), job.decode()) for word, job in replies]
 
 
@@ -84,6 +84,16 @@ async def sweep(shard: Shard, worker: str | None = None) -> bool:
 
 async def cancel(shard: Shard, job: str, reason: str) -> None:
     await shard.run(_CANCEL, {"job": job, "reason": reason})
+
+
+async def cancel_tenant(shard: Shard, tenant: str, reason: str, index: Literal["due", "kept"]) -> int:
+    """Cancels a tenant's unfinished (`due`) jobs, or deletes its kept ones. Returns how many."""
+    params, total = {"tenant": tenant, "reason": reason, "index": index, "cursor": "0"}, 0
+    while True:
+        cursor, count = await shard.run(_CANCEL_TENANT, params)
+        params["cursor"], total = cursor.decode(), total + int(count)
+        if cursor == b"0":
+            return total
 
 
 async def forget(shard: Shard, jobs: Sequence[str]) -> list[None]:

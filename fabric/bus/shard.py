@@ -87,5 +87,4 @@ class Shard:
 
     async def body(self, job: str, size: int) -> bytes | None:
         """A job's body, fetched outside a script so that its size delays no other call."""
-        body: bytes | None = await self.link.call("GET", self.key("body", job), expect=size)
-        return body
+        return await self.link.download(self.key("body", job), size)

@@ -26,6 +26,8 @@ def command(
     max_yields: Annotated[int | None, _setting("N", "How often a preemptible job yields.")] = None,
     max_queued: Annotated[int | None, _setting("N", "Waiting jobs in one lane.")] = None,
     max_lanes: Annotated[int | None, _setting("N", "Lanes in one shard.")] = None,
+    max_jobs: Annotated[int | None, _setting("N", "Unfinished jobs in one shard.")] = None,
+    max_bytes: Annotated[int | None, _setting("N", "Held by one shard's jobs. 0 follows maxmemory.")] = None,
     caller_grace: Annotated[float | None, _setting("S", "For a vanished caller to come back.")] = None,
     model_memory: Annotated[float | None, _setting("S", "How long a model with no worker is known.")] = None,
     min_version: Annotated[int | None, _setting("N", "The oldest script version to accept.")] = None,

@@ -9,6 +9,7 @@ import typer
 from fabric.cli._ask import ask
 from fabric.cli._options import AsJson, RedisUrl
 from fabric.cli._print import Line, duration, note, paragraphs, print_json, print_lines, table
+from fabric.errors import InvalidRequest
 from fabric.jobs import JobStatus, State
 
 command = typer.Typer(help="List, show, cancel and retry jobs.")
@@ -53,12 +54,33 @@ def show(job: JobId, as_json: AsJson = False, redis: RedisUrl = None) -> None:
 
 @command.command()
 def cancel(
-    job: JobId,
+    job: Annotated[str | None, typer.Argument(metavar="[JOB]", help="A job's id.")] = None,
+    tenant: Annotated[
+        str | None,
+        typer.Option(metavar="NAME", help="Cancel all of this tenant's jobs, and delete its kept results."),
+    ] = None,
     reason: Annotated[str, typer.Option(metavar="TEXT", help="What its readers are told.")] = "",
     as_json: AsJson = False,
     redis: RedisUrl = None,
 ) -> None:
-    """Cancel a job. One that has ended stays as it is."""
+    """Cancel a job, or all of a tenant's. A single job that has ended stays as it is."""
+    if job is not None and tenant is None:
+        _cancel_job(job, reason, as_json, redis)
+    elif job is None and tenant is not None:
+        _cancel_tenant(tenant, reason, as_json, redis)
+    else:
+        raise InvalidRequest("Give either a job's id or --tenant.")
+
+
+def _cancel_tenant(tenant: str, reason: str, as_json: bool, redis: str | None) -> None:
+    cancelled, deleted = ask(redis, lambda caller: caller.cancel_tenant(tenant, reason))
+    if as_json:
+        print_json({"tenant": tenant, "cancelled": cancelled, "deleted": deleted})
+    else:
+        typer.echo(f"Cancelled {cancelled:,} unfinished job(s), and deleted {deleted:,} finished one(s).")
+
+
+def _cancel_job(job: str, reason: str, as_json: bool, redis: str | None) -> None:
     status = ask(redis, lambda caller: caller.cancel(job, reason))
     if as_json:
         print_json(status)

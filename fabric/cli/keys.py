@@ -37,6 +37,9 @@ def create(
     max_jobs: Annotated[
         int | None, typer.Option(metavar="N", help="Concurrent jobs, queued or running.")
     ] = None,
+    max_bytes: Annotated[
+        int | None, typer.Option(metavar="N", help="Held in Redis by its jobs' bodies and results.")
+    ] = None,
     max_timeout: Annotated[
         float | None, typer.Option(metavar="SECONDS", help="The longest that a job may take.")
     ] = None,
@@ -54,6 +57,7 @@ def create(
         max_priority=max_priority,
         requests_per_minute=requests_per_minute,
         max_jobs=max_jobs,
+        max_bytes=max_bytes,
         max_timeout=max_timeout,
         max_keep=max_keep,
     )
@@ -84,7 +88,7 @@ def show(as_json: AsJson = False, redis: RedisUrl = None) -> None:
 
 @command.command()
 def revoke(name: str, redis: RedisUrl = None) -> None:
-    """Stop a key from working. Jobs that it has started go on."""
+    """Stop a key from working. Its jobs go on: see `fabric jobs cancel --tenant`."""
     ask(redis, lambda caller: ApiKeys(caller.bus).revoke(name))
     note(f"Revoked {name}.")
 
@@ -103,6 +107,7 @@ def _settings(key: ApiKey) -> str:
         "max-priority": key.max_priority,
         "requests-per-minute": key.requests_per_minute,
         "max-jobs": key.max_jobs,
+        "max-bytes": key.max_bytes,
         "max-timeout": key.max_timeout,
         "max-keep": key.max_keep,
         **key.defaults,

@@ -12,18 +12,19 @@ import time
 import msgspec
 
 from fabric.bus import producer
+from fabric.bus.admission import check_admission
 from fabric.bus.batcher import MAX_ITEMS, Batcher
 from fabric.bus.errors import RateLimitedLog
 from fabric.bus.pool import LARGE_UPLOAD
-from fabric.bus.schema import Admission, Position, Spec, Submission
+from fabric.bus.schema import Admission, Position, Submission
 from fabric.bus.scripts import READER_POLL
 from fabric.bus.shard import Shard
+from fabric.bus.versions import UpgradeRequired
 from fabric.core.feed import Feed
 from fabric.core.tasks import BackgroundTasks
 from fabric.errors import (
     BusUnavailable,
     FabricError,
-    InvalidRequest,
     JobNotFound,
     JobTimeout,
     QueueFull,
@@ -65,7 +66,9 @@ class Inbox:
 
     async def submit(self, submission: Submission, replicas: int = 0) -> str:
         """Returns the id that the job goes by: another, if its idempotency key already stood for one."""
-        return _admitted(submission.spec, *await self._send(submission, replicas))
+        admission, job = await self._send(submission, replicas)
+        check_admission(submission.spec, admission)
+        return job
 
     async def call(self, submission: Submission, replicas: int = 0) -> Feed:
         feed, now = Feed(self, submission.job, submission.spec), time.monotonic()
@@ -172,7 +175,7 @@ class Inbox:
         state.admission, state.caller = self._send(submission, replicas), submission.job
         word, job = await asyncio.shield(state.admission)
         state.admission = None
-        _admitted(submission.spec, word, job)
+        check_admission(submission.spec, word)
         if job != feed.job_id and not feed.ended:
             self._remove(feed)
             feed.job_id = job
@@ -283,6 +286,9 @@ class Inbox:
                     if not await producer.sweep(self._shard):
                         return
                     self._sweep_sent = time.monotonic()
+                except UpgradeRequired as error:  # no script will run for this process again
+                    for feed in list(self._states):
+                        feed.end(error)
                 except FabricError as error:
                     self._log.info("%s The sweep for overdue jobs is tried again.", error)
                     await asyncio.sleep(_TICK)
@@ -297,17 +303,3 @@ def _internal_error(cause: Exception, feed: Feed) -> FabricError:
 
 def not_found(job: str) -> JobNotFound:
     return JobNotFound(f"There is no job {job}. It has expired, or Redis lost it.", job_id=job)
-
-
-def _admitted(spec: Spec, word: Admission, job: str) -> str:
-    match word:
-        case "accepted" | "joined":
-            return job
-        case "clash":
-            raise InvalidRequest("That idempotency key stands for a different request. Use a new key.")
-        case "over_quota":
-            raise QueueFull(f"The limit of {spec.quota_limit} jobs at once is reached. Wait for one to end.")
-        case "lane_full":
-            raise QueueFull(f"The queue for {spec.model} is full. Try again later, or start more workers.")
-        case "too_many_lanes":
-            raise QueueFull("Too many distinct models, priorities and tenants are queued. Try again later.")

@@ -30,9 +30,18 @@ class Inspector:
 
     async def cancel(self, job_id: str, reason: str = "") -> JobStatus:
         """Has no effect on a job that has ended."""
-        reason = reason[:1000].encode(errors="backslashreplace").decode() or "The job was cancelled."
-        await producer.cancel(self.bus.shard(shard_of(job_id)), job_id, reason)
+        await producer.cancel(self.bus.shard(shard_of(job_id)), job_id, _reason(reason))
         return await self.status(job_id)
+
+    async def cancel_tenant(self, tenant: str, reason: str = "") -> tuple[int, int]:
+        """Cancels a tenant's unfinished jobs and deletes its finished ones. Returns how many of each."""
+        if not tenant or tenant != tenant.encode(errors="replace").decode():
+            raise InvalidRequest("A tenant's name must be text, and not empty.")
+        cancelled = deleted = 0
+        for shard in map(self.bus.shard, await self.shards()):
+            cancelled += await producer.cancel_tenant(shard, tenant, _reason(reason), "due")
+            deleted += await producer.cancel_tenant(shard, tenant, _reason(reason), "kept")
+        return cancelled, deleted
 
     async def forget(self, job_id: str) -> None:
         """Deletes a job now, if it has ended."""
@@ -98,6 +107,10 @@ class Inspector:
         if record := await producer.inspect(self.bus.shard(shard_of(job_id)), job_id):
             return record
         raise not_found(job_id)
+
+
+def _reason(text: str) -> str:
+    return text[:1000].encode(errors="backslashreplace").decode() or "The job was cancelled."
 
 
 def _status(record: producer.Record) -> JobStatus:

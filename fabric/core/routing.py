@@ -120,6 +120,8 @@ class RoutingTable:
         for number in self._each_shard():
             try:
                 catalogs[number], others = await admin.catalog(self._bus.shard(number))
+                if number and not catalogs[number]:
+                    await admin.unlist_if_retired(self._bus, number)
             except BusUnavailable as error:
                 if self.shards == [0]:
                     raise

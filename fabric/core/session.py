@@ -19,7 +19,7 @@ from fabric.core.inbox import Inbox
 from fabric.core.inspector import Inspector
 from fabric.core.spec import specify
 from fabric.errors import BusUnavailable, InvalidRequest, UnknownModel
-from fabric.jobs import JobOptions, Request
+from fabric.jobs import JobOptions, Quota, Request
 from fabric.protocol import params, routes
 
 if TYPE_CHECKING:
@@ -34,8 +34,7 @@ MAX_NAME = 256
 class Session(Inspector):
     """Submits and reads jobs. It belongs to the event loop that first uses it.
 
-    A `quota` is a name and the most unfinished jobs that it may have in a shard. A `label` is any
-    text, stored with the job.
+    A `label` is any text, stored with the job.
     """
 
     def __init__(
@@ -50,7 +49,7 @@ class Session(Inspector):
         self._inboxes: dict[int, Inbox] = {}
 
     async def call(
-        self, request: Request, options: JobOptions, *, label: str = "", quota: tuple[str, int] | None = None
+        self, request: Request, options: JobOptions, *, label: str = "", quota: Quota | None = None
     ) -> Feed:
         """Submits an attached job, which lives as long as its feed is open."""
         if tracer := self._tracer:
@@ -58,7 +57,7 @@ class Session(Inspector):
         return await self._call(request, options, label, quota)
 
     async def submit(
-        self, request: Request, options: JobOptions, *, label: str = "", quota: tuple[str, int] | None = None
+        self, request: Request, options: JobOptions, *, label: str = "", quota: Quota | None = None
     ) -> str:
         """Submits a detached job, and returns its id."""
         if tracer := self._tracer:
@@ -97,17 +96,13 @@ class Session(Inspector):
         """Decided at the first job, since a client is often made before its program sets a provider."""
         return tracing.tracer()
 
-    async def _call(
-        self, request: Request, options: JobOptions, label: str, quota: tuple[str, int] | None
-    ) -> Feed:
+    async def _call(self, request: Request, options: JobOptions, label: str, quota: Quota | None) -> Feed:
         self._check(request)
         model = await self._routing.resolve(request.model, request.route)
         shard, submission = await self._prepare(request, model, options, False, label, quota)
         return await self._inbox(shard).call(submission, options.replicas)
 
-    async def _submit(
-        self, request: Request, options: JobOptions, label: str, quota: tuple[str, int] | None
-    ) -> str:
+    async def _submit(self, request: Request, options: JobOptions, label: str, quota: Quota | None) -> str:
         self._check(request)
         try:
             model = await self._routing.resolve(request.model, request.route)
@@ -138,7 +133,7 @@ class Session(Inspector):
         options: JobOptions,
         detached: bool,
         label: str,
-        quota: tuple[str, int] | None,
+        quota: Quota | None,
     ) -> tuple[int, Submission]:
         options, pinned = await self._pin_to_previous_response(request, options)
         try:

@@ -7,9 +7,10 @@ import msgspec
 
 from fabric.bus.schema import Spec
 from fabric.core import affinity
-from fabric.jobs import JobOptions, Request
+from fabric.jobs import JobOptions, Quota, Request
 
 HOUR = 3600
+_NO_LIMIT = 10**9  # to release 0.1.0, every quota has a limit on jobs
 
 
 def specify(
@@ -18,7 +19,7 @@ def specify(
     options: JobOptions,
     detached: bool,
     label: str,
-    quota: tuple[str, int] | None,
+    quota: Quota | None,
 ) -> Spec:
     requires = tuple(sorted(set(options.requires)))
     key = options.idempotency_key
@@ -48,8 +49,9 @@ def specify(
         session=options.session is not None,
         once=_hash([options.tenant, key]) if key else None,
         digest=_hash([model.removesuffix(":latest"), request.route], request.body) if key else None,
-        quota=quota[0] if quota else None,
-        quota_limit=quota[1] if quota else None,
+        quota=quota.name if quota else None,
+        quota_limit=(quota.jobs or _NO_LIMIT) if quota else None,
+        quota_bytes=quota.bytes if quota else None,
         label=label,
     )
 

@@ -27,7 +27,7 @@ class Grant:
         self.key = key
         self.tenant = key.tenant if key else None
         self.expires = time.monotonic() + _CACHE_TTL
-        self.quota = (key.name, key.max_jobs) if key and key.max_jobs else None
+        self.quota = key.quota if key else None
         self.models = frozenset(map(_untagged, key.models)) if key else frozenset()
         """The only models allowed, if there are any."""
         self._defaults = [self._options({}, detached) for detached in (False, True)]

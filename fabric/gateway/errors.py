@@ -6,6 +6,8 @@ from typing import ClassVar
 
 from aiohttp import web
 
+from fabric.bus.admission import JobTooLarge
+from fabric.bus.versions import UpgradeRequired
 from fabric.errors import (
     BusUnavailable,
     EngineError,
@@ -79,6 +81,7 @@ class ShuttingDown(GatewayError):
 
 
 _STATUSES: dict[type[FabricError], int] = {
+    JobTooLarge: 413,
     InvalidRequest: 400,
     UnknownModel: 404,
     JobNotFound: 404,
@@ -86,6 +89,7 @@ _STATUSES: dict[type[FabricError], int] = {
     QueueFull: 429,
     StreamInterrupted: 502,
     BusUnavailable: 503,
+    UpgradeRequired: 503,
     JobTimeout: 504,
 }
 _REDIS_ADDRESS = re.compile(r"\bRedis at \S*[^\s.,:]")
@@ -139,7 +143,9 @@ def error_response(error: FabricError, route: str) -> web.Response:
         retry_after = (error.retry_after if isinstance(error, RateLimited | EngineError) else None) or 1
         response.headers["Retry-After"] = str(math.ceil(retry_after))
     # The official clients retry every 5xx twice, which would triple the attempts that the job has had.
-    if not (status == 429 or isinstance(error, BusUnavailable | ShuttingDown | RequestTimeout)):
+    if not (
+        status == 429 or isinstance(error, BusUnavailable | UpgradeRequired | ShuttingDown | RequestTimeout)
+    ):
         response.headers["X-Should-Retry"] = "false"
     return response
 

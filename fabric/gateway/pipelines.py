@@ -21,7 +21,7 @@ from fabric.core.spec import HOUR
 from fabric.errors import BusUnavailable, FabricError, InvalidRequest
 from fabric.gateway.errors import RequestTooLarge
 from fabric.gateway.source import Source, SourceFactory
-from fabric.jobs import Head, JobOptions, Request
+from fabric.jobs import Head, JobOptions, Quota, Request
 from fabric.pipeline import Outputs, Pipeline, StepFailed
 from fabric.pipeline.results import BLACK_LIST, Data
 from fabric.protocol import routes, sse
@@ -64,7 +64,7 @@ async def _open(
     request: Request,
     options: JobOptions,
     *,
-    quota: tuple[str, int] | None,
+    quota: Quota | None,
 ) -> AsyncIterator[Source]:
     if sum(map(request.body.count, (b",", b"[", b"{"))) > _MAX_ITEMS:
         raise RequestTooLarge(f"A pipeline's request may have at most {_MAX_ITEMS:,} commas and brackets")
@@ -109,7 +109,7 @@ def _last_user_text(messages: list[Data]) -> str:
 class _QuotaSession(Session):
     """The one method of the gateway's session that steps use, with their jobs counted against the key."""
 
-    def __init__(self, session: Session, quota: tuple[str, int] | None) -> None:
+    def __init__(self, session: Session, quota: Quota | None) -> None:
         self._send = partial(session.call, quota=quota)
 
     async def call(self, request: Request, options: JobOptions, **_: Any) -> Feed:

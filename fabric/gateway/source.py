@@ -6,7 +6,7 @@ from typing import Protocol
 
 from fabric.core.feed import Piece
 from fabric.core.session import Session
-from fabric.jobs import Head, JobOptions, JobResult, Request
+from fabric.jobs import Head, JobOptions, JobResult, Quota, Request
 
 
 class Source(Protocol):
@@ -39,5 +39,5 @@ class SourceFactory(Protocol):
     """Answers requests for a model that the gateway serves itself. Leaving the block cancels the work."""
 
     def __call__(
-        self, session: Session, request: Request, options: JobOptions, *, quota: tuple[str, int] | None
+        self, session: Session, request: Request, options: JobOptions, *, quota: Quota | None
     ) -> AbstractAsyncContextManager[Source]: ...

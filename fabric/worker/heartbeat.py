@@ -9,6 +9,7 @@ from collections.abc import Callable
 from typing import NoReturn
 
 from fabric.bus import Bus, consumer, producer
+from fabric.bus.versions import UpgradeRequired
 from fabric.errors import FabricError
 from fabric.fleet import Profile
 from fabric.worker.settings import WorkerSettings
@@ -48,6 +49,8 @@ class Heartbeater:
                 elif await producer.sweep(self._shard, self._status().worker):
                     pause = 0.005
                 self._note(None)
+            except UpgradeRequired:  # waiting would not help, so the worker exits with this message
+                raise
             except FabricError as error:
                 self._beaten = -math.inf
                 self._note(error)

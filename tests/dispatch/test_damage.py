@@ -3,14 +3,16 @@
 The rig's leak check runs after each test, so no slot, count or index entry may be left either.
 """
 
+import asyncio
 import json
 
 import msgspec
 import pytest
 
-from fabric.bus import admin, consumer, producer
+from fabric.bus import consumer, producer
 from fabric.bus.errors import ScriptError
 from fabric.bus.schema import Position, Submission
+from fabric.core.inbox import Inbox
 from fabric.errors import JobNotFound
 from tests.support.stage import submission
 from tests.support.waiting import eventually
@@ -111,9 +113,11 @@ async def test_a_bad_update_fails_only_its_own_attempt(stage, caplog, offset, me
 async def test_a_bad_submission_keeps_no_other_out(stage, caplog):
     bad, good = submission(), submission()
     bad = Submission(bad.job, msgspec.structs.replace(bad.spec, pool="not json"), bad.body)
+    inbox = Inbox(stage.shard)
     for _ in range(3):
-        with pytest.raises(ScriptError):
-            await producer.submit(stage.shard, "", [bad, good])
+        refused, accepted = await asyncio.gather(*map(inbox.submit, [bad, good]), return_exceptions=True)
+        assert isinstance(refused, ScriptError) and accepted == good.job
+    await inbox.aclose()
     assert await (await stage.worker()).work_through() == [good.job]
     assert caplog.text.count("The script submit carried on") == 1
 
@@ -170,8 +174,9 @@ async def test_a_requeued_job_is_seen_behind_many_that_must_wait(stage, redis, b
 async def test_a_retired_shard_is_unlisted(stage, redis):
     bus = stage.caller.bus
     retired, in_use = bus.shard(1), bus.shard(2)
-    redis.hset(in_use.key("models"), "m", json.dumps({"seen": 1, "routes": {}}))
+    redis.hset(in_use.key("models"), "m", json.dumps({"seen": 9 * 10**12, "routes": {}}))
     for shard in (retired, in_use):
         await bus.announce(shard.number)
-        await admin.unlist_if_retired(bus, shard.number)
-    assert (await admin.catalog(stage.shard))[1] == [2]
+    assert await stage.caller.shards() == [0, 1, 2]
+    assert await stage.caller.shards() == [0, 2]
+    redis.delete(in_use.key("models"))

@@ -10,6 +10,9 @@ from fabric.bus.versions import SCRIPT_VERSION, UpgradeRequired
 from fabric.cli import status
 from fabric.core.session import Session
 from fabric.errors import BusUnavailable, InvalidRequest
+from fabric.jobs import JobOptions, Request
+from fabric.protocol import routes
+from tests.gateway.web import Web, chat
 from tests.support.stage import submission
 
 SETTINGS_OF_0_1_0 = {
@@ -90,3 +93,17 @@ async def test_status_shows_versions_what_resumes_and_weights_that_differ(rig, s
     assert f" {metadata.version('inference-fabric')}/{SCRIPT_VERSION} " in new and " 0.1.0/1 " in old
     assert new.endswith("m (continues text+json?+token_ids; weights base), n (continues)")
     assert other.endswith("m (continues; weights tuned), n (continues)")
+
+
+async def test_running_processes_that_become_outdated_say_so(rig):
+    worker, web = rig.worker(rig.engine()), Web(rig, rig.gateway().port)
+    async with Session(rig.url) as session:
+        feed = await session.call(Request(routes.CHAT, b"{}", "m"), JobOptions(requires=("nobody",)))
+        anchor = session.bus.shard(0).key("shard")
+        rig.redis.client.hset(anchor, "min_version", SCRIPT_VERSION + 1)
+        with pytest.raises(UpgradeRequired, match="Upgrade inference-fabric"):
+            await feed.read()
+    assert web.post(chat()).problem == (503, "upgrade_required")
+    assert worker.wait() == 1
+    assert "Upgrade inference-fabric" in worker.log and "Traceback" not in worker.log
+    rig.redis.client.hdel(anchor, "min_version")

@@ -147,3 +147,22 @@ def test_a_reader_that_is_only_slow_gets_everything(engine, impatient):
         start += slow.response.read(20_000)
         time.sleep(0.05)
     assert start + slow.body == b"".join(said)
+
+
+def test_a_keys_max_bytes_bounds_its_jobs_until_an_operator_cancels_them(site, tenants):
+    def submit(web, size):
+        return web.post(json.dumps(chat()).encode().ljust(size), ASYNC | NO_WORKER)
+
+    carl = site.web.with_key(create(site.rig, "carl", "--max-bytes", 50_000))
+    too_large, first, second, third = (submit(carl, size) for size in (50_000, 20_000, 20_000, 20_000))
+    assert (first.status, second.status) == (202, 202)
+    assert (too_large.problem, third.problem) == ((413, "request_too_large"), (429, "queue_full"))
+    assert b"--max-bytes" in too_large.body and b"50,000 bytes (--max-bytes)" in third.body
+    assert tenants[0].post(chat()).status == 200
+
+    for mistake in (), ("job-0-1", "--tenant", "carl"), ("--tenant", ""):
+        done = site.rig.cli("jobs", "cancel", *mistake)
+        assert (done.returncode, done.stderr.count("\n")) == (1, 1)
+    done = site.rig.cli("jobs", "cancel", "--tenant", "carl", "--json")
+    assert json.loads(done.stdout) == {"tenant": "carl", "cancelled": 2, "deleted": 0}
+    assert carl.post(json.dumps(chat()).encode().ljust(20_000)).status == 200

@@ -19,11 +19,11 @@ from fabric.protocol import routes
 LIFETIME = 3_600_000
 
 
-def submission(messages="hi", *, model="m", streamed=True, route=routes.CHAT, **options):
+def submission(messages="hi", *, model="m", streamed=True, route=routes.CHAT, quota=None, **options):
     messages = [messages] if isinstance(messages, str) else messages
     body = json.dumps({"messages": [{"role": "user", "content": text} for text in messages]}).encode()
     request = Request(route, body, model, streamed)
-    return Submission(new_job_id(0), specify(request, model, JobOptions(**options), True, "", None), body)
+    return Submission(new_job_id(0), specify(request, model, JobOptions(**options), True, "", quota), body)
 
 
 class Stage:
@@ -112,7 +112,8 @@ class Puppet:
         return attempt, assignment
 
     async def write(self, job, data=b"text", resume="continue", kind=None, **more):
-        attempt, _ = await self.start(job)
+        if (attempt := (await self.jobs())[job]) not in self._sizes:
+            await self.start(job)
         prefill = self.profile.role == "prefill"
         offset = 0 if prefill else self._sizes[attempt]
         self._sizes[attempt] += len(data)

@@ -7,7 +7,7 @@
 local CONST, KEY = import 'schema'
 local call, params, report, guard, reply = import 'base'
 local Job = import 'jobs'
-local Output = import 'output'
+local Output, grown = import 'output'
 local Publisher = import 'publisher'
 local RotatingHash = import 'rotating_hash'
 
@@ -69,7 +69,7 @@ for at = 1, #ARGV - 1, CONST.Update.FIELDS do
 end
 
 -- Most calls end no attempt. They return here, since merely defining the dispatcher would double their cost.
-if #ended == 0 and not broken then
+if #ended == 0 and not broken and not next(grown) then
   Job.write()
   Publisher.send()
   return reply(unapplied)
@@ -78,6 +78,7 @@ end
 local now = import 'clock'
 local commit = import 'dispatch'
 local Lifecycle = import 'lifecycle'
+local Quotas = import 'quotas'
 local Swapping = import 'swapping'
 local Worker = import 'workers'
 
@@ -115,7 +116,25 @@ local function end_attempt(job, result, data)
   end
 end
 
-for _, attempt in ipairs(ended) do guard(attempt[1].id, end_attempt, unpack(attempt)) end
+-- Charges a job's new output. If that is past a bound, the job fails and its output is freed.
+local function charge_output(id)
+  local job = Job.get(id)
+  Quotas.charge(job)
+  local bound = Quotas.overrun(job.spec)
+  if not bound then return end
+  Output.discard(job)
+  Lifecycle.finish(job, 'failed', 'stream_interrupted', 'The answer was dropped: ' .. bound .. '.')
+end
+
+-- Many short results add up too, so a kept one is checked if it outweighs the body that it replaces.
+for _, attempt in ipairs(ended) do
+  local job = attempt[1]
+  if job.spec.keep > 0 and job.size > job.spec.body_size then grown[job] = true end
+end
+for job in pairs(grown) do guard(job.id, charge_output, job.id) end
+for _, attempt in ipairs(ended) do
+  if not attempt[1].state.ended then guard(attempt[1].id, end_attempt, unpack(attempt)) end
+end
 
 -- An update that raised an error fails its attempt, so the job is retried only up to max_attempts.
 for id, attempt in pairs(broken or {}) do

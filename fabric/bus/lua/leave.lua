@@ -7,6 +7,7 @@ local call, params, guard, reply = import 'base'
 local now = import 'clock'
 local commit = import 'dispatch'
 local Job = import 'jobs'
+local Ledger = import 'ledger'
 local Lifecycle = import 'lifecycle'
 local set_reader = import 'readers'
 
@@ -16,6 +17,7 @@ local function leave(id, request)
   local job = Job.peek(id)
   if not job then return end
   if disposable and last and job.readers == params.inbox and call('HEXISTS', job.key, 'outcome') == 1 then
+    if Ledger.set(id, nil) then call('ZREM', KEY.kept, id) end
     return Job.expire(id, 0)
   end
   job = Job.get(id)
@@ -28,8 +30,10 @@ local function leave(id, request)
   local has_callers = state.callers and next(state.callers)
   if state.ended then
     if job.readers == '' and not has_callers then
-      local kept_until = state.ended + job.spec.keep
-      job.expires = kept_until > now and kept_until or 0
+      local kept_until = math.min(state.ended + job.spec.keep, call('PEXPIRETIME', job.key))
+      if kept_until <= now then return Lifecycle.forget(job, 0) end
+      job.expires = kept_until
+      call('ZADD', KEY.kept, 'XX', kept_until, id)
       Job.save(job)
     end
   elseif state.callers and not has_callers then

@@ -17,6 +17,7 @@ local budget_left = 1048576 -- bytes, for the whole call
 -- The reader may be ahead of a server that lost writes, as long as that attempt is there to repeat them.
 local function same_history(job, attempt, offset)
   if offset == 0 or attempt == job.attempt then return true end
+  if job.size == 0 and Job.get(job.id).state.code then return true end -- only its error is left to read
   local entry = call('XRANGE', KEY.output .. job.id, string.format('%d', offset), '+', 'COUNT', 1)[1]
   return entry ~= nil and entry[2][1] == attempt
 end

@@ -13,6 +13,7 @@ local stamp = import 'clock'
 local commit = import 'dispatch'
 local Job = import 'jobs'
 local Lane, GROUP, AHEAD, STAMP_WIDTH = import 'lanes'
+local Ledger = import 'ledger'
 local Lifecycle, RANK_WIDTH = import 'lifecycle'
 local Pool = import 'pools'
 local Sweep = import 'sweep'
@@ -114,6 +115,7 @@ local function repair_lane(id, totals)
   local length = call('XLEN', stream)
   if length == 0 then
     call('DEL', stream)
+    Ledger.set(id, nil)
     return Lane.put(id, false)
   end
   local group = call('XINFO', 'GROUPS', stream)[1]
@@ -172,6 +174,7 @@ for id in pairs(workers) do
 end
 for id in pairs(lost_jobs) do
   Job.expire(id, 0)
+  Ledger.set(id, nil)
   call('ZREM', KEY.due, id)
   call('ZREM', KEY.kept, id)
 end

@@ -2,7 +2,7 @@
 -- Accepts jobs. It lacks the allow-oom flag, so a full Redis refuses it while still running the others.
 -- params: inbox
 -- bytes:  the fields of a `Submission`, for each job
--- reply:  {word, id} for each. The word is an `Admission`, or 'error' if the job was not stored.
+-- reply:  {an `Admission`, id} for each
 local CONST, KEY = import 'schema'
 local call, params, guard, reply, INLINE = import 'base'
 local now = import 'clock'
@@ -12,6 +12,7 @@ local Lane = import 'lanes'
 local Lifecycle = import 'lifecycle'
 local Placement = import 'placement'
 local Pool = import 'pools'
+local Quotas = import 'quotas'
 local set_reader = import 'readers'
 local Sweep = import 'sweep'
 local woken = import 'workers'
@@ -32,11 +33,8 @@ local function join(job, id, spec)
 end
 
 local function accept(id, spec_json, spec, body)
-  if spec.quota and (tonumber(call('HGET', KEY.quotas, spec.quota)) or 0) >= spec.quota_limit then
-    return 'over_quota'
-  end
-  local full = Lane.full(spec)
-  if full then return full end
+  local refusal = Quotas.refusal(spec)
+  if refusal then return refusal end
 
   local state = { phase = 'queued', submitted = now, attempts = 0, resume = 'restart' }
   state.callers = not spec.detached and { [id] = true } or nil
@@ -52,7 +50,9 @@ local function accept(id, spec_json, spec, body)
   call('SET', KEY.body .. id, body, 'PXAT', expiry)
   if spec.idempotency_hash then call('SET', KEY.idempotency .. spec.idempotency_hash, id, 'PXAT', expiry) end
   if spec.quota then call('HINCRBY', KEY.quotas, spec.quota, 1) end
+  local opens_lane = not Lane.get(Lane.id(spec))
   Lane.push(job)
+  if opens_lane then Quotas.charge_lane(Lane.id(spec), spec.tenant) end
   Pool.count(spec.pool, 1, 0)
 
   -- With no job before it and a slot free there is nothing to choose, so it is assigned at once.
@@ -65,6 +65,7 @@ local function accept(id, spec_json, spec, body)
     Lane.wait(job)
   end
   job.expires = nil
+  Quotas.charge(job)
   return 'accepted'
 end
 

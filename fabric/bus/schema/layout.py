@@ -9,7 +9,15 @@ from typing import Literal, NamedTuple
 
 from msgspec import Struct
 
-from fabric.bus.schema.records import JobState, LaneRecord, ModelRecord, PoolRecord, Spec, WorkerRecord
+from fabric.bus.schema.records import (
+    Charge,
+    JobState,
+    LaneRecord,
+    ModelRecord,
+    PoolRecord,
+    Spec,
+    WorkerRecord,
+)
 from fabric.fleet import Profile, ShardSettings
 from fabric.jobs import Checkpoint
 
@@ -68,6 +76,8 @@ _SHARD_FIELDS = {
     "replication": HashField("The server's replication id at that sweep. A restart or failover changes it"),
     "grace": HashField("Until when no worker or reader counts as gone, because Redis itself was away"),
     "beaten": HashField("The lifetime of the latest heartbeat, if one came since that grace period began"),
+    "capacity": HashField("The bytes that jobs may hold, going by Redis's memory"),
+    "measured": HashField("When that was worked out"),
 }
 
 _JOB_FIELDS = {
@@ -104,10 +114,15 @@ SHARD_KEYS = {
     "due": RedisKey("due", "zset", "while used",
         "The unfinished jobs, by when the sweep must next check each"),
     "kept": RedisKey("kept", "zset", "permanent",
-        "The finished jobs that are kept, by when each expires. The sweep trims it"),
+        "The finished jobs that are kept or charged, by when each expires. The sweep trims it"),
     "idempotency": RedisKey("once:HASH", "string", "expires", "The job that an idempotency key stands for"),
     "quotas": RedisKey("quotas", "hash", "while used", "The quotas in use",
         {"NAME": HashField("How many unfinished jobs count toward it")}),
+    "charges": RedisKey("charges", "hash", "permanent", "The ledger. See lua/lib/ledger.lua",
+        {"ID": HashField("What a job or lane holds", Charge)}),
+    "held": RedisKey("held:RESOURCE", "zset", "permanent",
+        "The ledger's sums. `bytes`, `jobs` and `lanes` are by tenant, and `quota` is bytes by quota. "
+        "`total` has the shard's `bytes` and its number of `charges`"),
     "inbox_channel": RedisKey("inbox:INBOX", "channel", "while used",
         "To a reading client: MessagePack arrays of `Delivery`"),
 

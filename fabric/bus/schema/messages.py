@@ -26,7 +26,14 @@ class Submission(NamedTuple):
     body: bytes
 
 
-Admission = Literal["accepted", "joined", "clash", "over_quota", "lane_full", "too_many_lanes"]
+Admission = Literal[
+    "accepted", "joined", "clash", "error",
+    "over_quota", "quota_bytes", "too_large_for_quota",
+    "lane_full", "too_many_lanes", "tenant_lanes",
+    "shard_jobs", "tenant_jobs",
+    "shard_bytes", "tenant_bytes", "too_large_for_shard",
+]  # fmt: skip
+"""Redis's answer to a submission. ../admission.py has what each means."""
 
 
 class Delivery(Struct, array_like=True, gc=False):

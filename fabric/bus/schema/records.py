@@ -73,6 +73,8 @@ class Spec(Struct, frozen=True, kw_only=True, omit_defaults=True, rename=STORED_
     quota: str | None = None
     """The name of the quota that it counts toward, which allows `quota_limit` unfinished jobs."""
     quota_limit: int | None = None
+    quota_bytes: int | None = None
+    """The bytes that the quota's jobs may hold, finished ones included."""
     label: str = ""
     """Opaque text from the submitter."""
 
@@ -255,6 +257,19 @@ class LaneRecord(Struct, kw_only=True):
     """The id of the last entry that was read."""
     turn: str | None = None
     """While it has unread entries, the stamp that it is sorted by in its pool's order."""
+
+
+class Charge(Struct, kw_only=True):
+    """What one job or lane adds to what its tenant holds."""
+
+    tenant: str
+    quota: str | None = None
+    """The job's quota, if that limits bytes."""
+    bytes: int = 0
+    jobs: int = 0
+    """1 until the job ends."""
+    lanes: int = 0
+    """More than 1 for a lane with a long id."""
 
 
 class PoolRecord(Struct, kw_only=True):

@@ -7,8 +7,8 @@
 local KEY = import 'schema'
 local call, BATCH = import 'base'
 local now, stamp = import 'clock'
+local Ledger = import 'ledger'
 local Records = import 'records'
-local setting = import 'settings'
 
 local Lane = Records(KEY.lanes, 'unread')
 local GROUP, AHEAD = 'workers', 'ahead'
@@ -17,13 +17,6 @@ local STAMP_WIDTH = 16 -- each member of a pool's `lane_order` and `ahead` is a 
 function Lane.id(spec)
   spec.lane = spec.lane or string.format('%s:%.0f:', spec.pool, spec.priority) .. spec.tenant
   return spec.lane
-end
-
--- Why a job with this spec cannot be queued, or false if it can.
-function Lane.full(spec)
-  local lane = Lane.get(Lane.id(spec))
-  if lane then return lane.unread >= setting('max_queued') and 'lane_full' end
-  return call('HLEN', KEY.lanes) >= setting('max_lanes') and 'too_many_lanes'
 end
 
 -- Moves the lane to this place in its pool's order. With no `turn` it leaves the order.
@@ -105,6 +98,7 @@ function Lane.remove(job)
   if (not lane or lane.unread == 0) and call('XLEN', stream) == 0 then
     call('DEL', stream)
     Lane.put(id, false)
+    Ledger.set(id, nil)
   end
 end
 

@@ -11,6 +11,7 @@ local Job = import 'jobs'
 local Lane = import 'lanes'
 local Output = import 'output'
 local Pool = import 'pools'
+local Quotas = import 'quotas'
 local setting = import 'settings'
 local Swapping = import 'swapping'
 local Worker, Profile, tokenizes = import 'workers'
@@ -128,10 +129,20 @@ function Lifecycle.finish(job, phase, code, reason, result)
   if spec.idempotency_hash then
     call('PEXPIRE', KEY.idempotency .. spec.idempotency_hash, phase == 'done' and spec.keep or 0)
   end
-  if spec.keep > 0 then call('ZADD', KEY.kept, now + spec.keep, job.id) end
   local awaited = state.callers or job.readers ~= ''
   local lifetime = math.max(spec.keep, awaited and math.ceil(setting('caller_grace') * 1000) or 0)
   job.expires = lifetime > 0 and now + lifetime or 0
+  Quotas.keep(job)
+  Job.save(job)
+end
+
+-- Makes a finished job expire sooner: at this time, or with 0 now. Its idempotency key is free at once.
+function Lifecycle.forget(job, at)
+  local idempotency = job.spec.idempotency_hash and KEY.idempotency .. job.spec.idempotency_hash
+  if idempotency and call('GET', idempotency) == job.id then call('DEL', idempotency) end
+  job.expires = at
+  call('ZREM', KEY.kept, job.id)
+  Quotas.keep(job)
   Job.save(job)
 end
 

@@ -7,6 +7,8 @@ local Job = import 'jobs'
 local Publisher = import 'publisher'
 
 local Output = {}
+local CHARGE_STEP = 65536 -- output is charged to its tenant in steps, which keeps that off the token path
+local grown = {} -- the jobs whose output passed a multiple of CHARGE_STEP in this call
 
 local channels = {} -- by `readers`, which many jobs have in common
 local function channels_of(readers)
@@ -40,6 +42,7 @@ function Output.append(job, offset, data, token_ids, head)
   call('HSET', job.key, 'size', string.format('%d', stop))
   if job.size == 0 then call('PEXPIREAT', stream, Job.fallback_expiry(Job.get(job.id))) end
   Output.publish(job, job.size, data, head)
+  if stop % CHARGE_STEP < #data then grown[job] = true end
   job.size = stop
 end
 
@@ -49,4 +52,12 @@ function Output.clear(job)
   call('HSET', job.key, 'size', 0)
 end
 
-return Output
+-- Frees the output of a job that will not be resumed, and its checkpoints.
+function Output.discard(job)
+  Output.clear(job)
+  for _, field in ipairs(call('HKEYS', job.key)) do
+    if string.find(field, '^checkpoint:') then call('HDEL', job.key, field) end
+  end
+end
+
+return Output, CHARGE_STEP, grown

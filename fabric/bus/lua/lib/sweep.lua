@@ -2,6 +2,7 @@
 -- It keeps its own state in the shard's hash.
 local KEY = import 'schema'
 local call, report, guard, SHARD, BATCH = import 'base'
+local audit = import 'audit'
 local now = import 'clock'
 local Job = import 'jobs'
 local Lane, GROUP, AHEAD = import 'lanes'
@@ -96,7 +97,6 @@ local function delete_unused()
   end
   local tenants_kept = call('EXISTS', KEY.backlog) * setting('max_lanes')
   call('ZREMRANGEBYRANK', KEY.turns, 0, -tenants_kept - 1)
-  call('ZREMRANGEBYSCORE', KEY.kept, '-inf', now)
 end
 
 -- After a gap between sweeps, or on another server, Redis itself was away, so workers and readers only
@@ -127,6 +127,7 @@ function Sweep.run()
   local budget = now < grace and BATCH or fail_over_dead_workers(BATCH)
   local behind = budget == 0 or end_overdue_jobs(budget, grace) == 0
   guard(nil, delete_unused)
+  behind = guard(nil, audit) or behind
   if behind then call('HSET', SHARD, 'behind', 1) else call('HDEL', SHARD, 'behind') end
   return behind
 end

@@ -45,7 +45,7 @@ class UnknownModel(FabricError):
 
 
 class QueueFull(FabricError):
-    """The job was not accepted: a queue or quota is at its limit, or Redis is out of memory."""
+    """The job was not accepted: a queue, a quota or its tenant's share is full, or Redis is."""
 
     code = "queue_full"
 

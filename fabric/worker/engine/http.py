@@ -20,6 +20,7 @@ from fabric.worker.engine.address import EngineAddress
 CONNECT_TIMEOUT = 5.0
 IDLE_EXPIRY = 2.0
 """Most engines close an idle connection after 5 s."""
+_LARGE_READ = 32 << 10
 
 End = Literal["whole", "cut", "stalled", "garbled", "abandoned"]
 
@@ -52,6 +53,7 @@ class HttpPool:
         self.unreachable = False
         """Whether the last try to connect failed: nothing listens on the port, or the host is gone."""
         self._sweeper: asyncio.TimerHandle | None = None
+        self._paused: deque[asyncio.Transport] = deque()
         self._closed = False
 
     async def send(self, request: bytes, receiver: Receiver, *, repeatable: bool = True) -> End:
@@ -83,6 +85,22 @@ class HttpPool:
         self._idle.append((monotonic() + IDLE_EXPIRY, connection))
         if self._closed or not self._sweeper:
             self._sweep()
+
+    def wait_for_turn(self, transport: asyncio.Transport) -> None:
+        """Pauses a connection that brings data faster than we take it. One goes on in each turn of the loop.
+
+        Otherwise one turn reads megabytes from each of them, and holds up the heartbeat for seconds.
+        """
+        transport.pause_reading()
+        self._paused.append(transport)
+        if len(self._paused) == 1:
+            asyncio.get_running_loop().call_soon(self._resume_one)
+
+    def _resume_one(self) -> None:
+        if not (transport := self._paused.popleft()).is_closing():
+            transport.resume_reading()
+        if self._paused:
+            asyncio.get_running_loop().call_soon(self._resume_one)
 
     def _take(self, now: float) -> "_HttpConnection | None":
         while self._idle:
@@ -165,6 +183,8 @@ class _HttpConnection(asyncio.Protocol):
             self._abort(error.__context__ or error)
         except (httptools.HttpParserError, httptools.HttpParserUpgrade):
             self._abort("garbled")
+        if len(data) >= _LARGE_READ and self._receiver:
+            self._pool.wait_for_turn(self.transport)
         if self._expecting and not (self._receiver or self._timer):
             # The reply is whole. The end of its HTTP message normally follows, and saves the connection.
             self._timer = self._loop.call_later(IDLE_EXPIRY, self.transport.abort)

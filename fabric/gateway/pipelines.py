@@ -25,11 +25,10 @@ from fabric.jobs import Head, JobOptions, Quota, Request
 from fabric.pipeline import Outputs, Pipeline, StepFailed
 from fabric.pipeline.results import BLACK_LIST, Data
 from fabric.protocol import routes, sse
+from fabric.protocol.body import MAX_ITEMS, has_many_items
 from fabric.sdk import bodies
 from fabric.sdk.asynchronous import AsyncClient
 from fabric.sdk.results import decode
-
-_MAX_ITEMS = 500_000  # a pipeline gets its body as Python objects, at about 100 bytes for each item
 
 log = logging.getLogger("fabric.gateway")
 
@@ -66,8 +65,8 @@ async def _open(
     *,
     quota: Quota | None,
 ) -> AsyncIterator[Source]:
-    if sum(map(request.body.count, (b",", b"[", b"{"))) > _MAX_ITEMS:
-        raise RequestTooLarge(f"A pipeline's request may have at most {_MAX_ITEMS:,} commas and brackets")
+    if has_many_items(request.body):
+        raise RequestTooLarge(f"A pipeline's request may have at most {MAX_ITEMS:,} commas and brackets")
     body = decode(request.body)
     if request.route != routes.CHAT or not isinstance(body, dict):
         raise InvalidRequest(f"{pipeline.name} is a pipeline, which answers only {routes.CHAT}")

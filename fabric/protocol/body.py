@@ -1,6 +1,7 @@
 """Reads and edits a few fields of a request's body, and leaves the rest of it as it came."""
 
-from collections.abc import Callable, Container, Mapping
+import itertools
+from collections.abc import Callable, Collection, Mapping
 from typing import TypeVar
 
 import msgspec
@@ -13,6 +14,10 @@ from fabric.protocol.json import dumps, loads_object
 from fabric.protocol.multipart import MultipartForm, is_multipart
 
 T = TypeVar("T")
+
+MAX_ITEMS = 500_000
+"""A body with more is never parsed whole, since each item would cost about 100 bytes and a microsecond."""
+_MAX_FIELDS = 10_000
 
 
 class _ModelField(Struct, gc=False):
@@ -37,16 +42,52 @@ def peek(decode: Callable[[bytes], T], body: bytes) -> T:
         return decode(body.replace(rb"\ud", rb"\u0").replace(rb"\uD", rb"\u0"))
 
 
-def edit(body: bytes, changes: Mapping[str, object], drop: Container[str] = ()) -> bytes:
+def has_many_items(body: bytes) -> bool:
+    """Goes by commas and brackets, also those in strings, which costs far less than parsing."""
+    return len(body) > MAX_ITEMS and sum(map(body.count, (b",", b"[", b"{"))) > MAX_ITEMS
+
+
+def edit(body: bytes, changes: Mapping[str, object], drop: Collection[str] = ()) -> bytes:
     """Sets and drops top-level fields. What is not a JSON object is left for the engine to refuse."""
     encode: Callable[[object], bytes]
     try:
-        fields, encode = _decode_fields(body), msgspec.json.encode
+        fields, encode = _top_level_fields(body), msgspec.json.encode
     except (ValueError, RecursionError):  # a lone surrogate or NaN, which engines in Python accept
+        if has_many_items(body):
+            return _append(body, {**changes, **dict.fromkeys(drop)})
         fields, encode = loads_object(body), dumps
         if not fields:
             return body
     return encode({name: value for name, value in {**fields, **changes}.items() if name not in drop})
+
+
+class _Key:
+    """A type that msgspec does not know, so that it calls a hook for each key."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+
+
+def _top_level_fields(body: bytes) -> dict[str, Raw]:
+    """Raises ValueError if there are too many, before it has built them all."""
+    if len(body) <= MAX_ITEMS:
+        return _decode_fields(body)
+    count = itertools.count()
+
+    def make_key(_: type, name: str) -> _Key:
+        if next(count) > _MAX_FIELDS:
+            raise ValueError("too many fields")
+        return _Key(name)
+
+    fields = msgspec.json.decode(body, type=dict[_Key, Raw], dec_hook=make_key)
+    return {key.name: value for key, value in fields.items()}
+
+
+def _append(body: bytes, fields: Mapping[str, object]) -> bytes:
+    """Sets fields without parsing the object. Where a name is repeated, engines take its last value."""
+    if not (fields and (body := body.rstrip()).endswith(b"}")):
+        return body
+    return b"".join([memoryview(body)[:-1], b",", dumps(fields)[1:]])
 
 
 def with_model(request: Request, model: str) -> bytes:
@@ -69,5 +110,5 @@ def with_model(request: Request, model: str) -> bytes:
     try:
         named = peek(_decode_model, request.body).model
     except (ValueError, RecursionError):
-        named = loads_object(request.body).get("model")
+        named = None if has_many_items(request.body) else loads_object(request.body).get("model")
     return edit(request.body, {"model": model}) if needs_renaming(named) else request.body

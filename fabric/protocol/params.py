@@ -6,8 +6,8 @@ import msgspec
 from msgspec import Raw, Struct
 
 from fabric.protocol import routes
-from fabric.protocol.body import peek
-from fabric.protocol.json import Json, as_object, loads
+from fabric.protocol.body import has_many_items, peek
+from fabric.protocol.json import Json, as_object
 
 Grammar = Literal["json", "other"]
 
@@ -75,7 +75,19 @@ class _Fields(Struct, gc=False):
         )
 
 
+class _Counts(Struct, gc=False):
+    """What is read of a body with many items. None of these can hold them, as a field of any type could."""
+
+    prompt: Raw = _ABSENT
+    n: float | None = None
+    max_completion_tokens: float | None = None
+    max_tokens: float | None = None
+    n_predict: float | None = None
+    echo: bool | None = None
+
+
 _decode = msgspec.json.Decoder(_Fields).decode
+_decode_counts = msgspec.json.Decoder(_Counts).decode
 
 
 class RequestParams(Struct, gc=False):
@@ -97,7 +109,10 @@ class RequestParams(Struct, gc=False):
     def read(cls, route: str, body: bytes) -> Self:
         chat = route == routes.CHAT
         try:
-            fields = peek(_decode, body)
+            if unparsed := has_many_items(body):
+                fields = _Fields(**msgspec.structs.asdict(peek(_decode_counts, body)))
+            else:
+                fields = peek(_decode, body)
         except (ValueError, RecursionError):  # NaN, say. Nothing is known of it, so it is never resumed.
             return cls(chat)
         prompts, textual = (1, True) if chat else _prompts(fields.prompt)
@@ -114,7 +129,7 @@ class RequestParams(Struct, gc=False):
             or positive(fields.n_predict),
             continuable=choices == 1
             and textual
-            and not (searches or opens_own_turn or has_tokens or hides_output),
+            and not (searches or opens_own_turn or has_tokens or hides_output or unparsed),
             grammar=fields.kind_of_grammar(),
             # To llama.cpp and Ollama a seed of -1 means a random one.
             repeatable=fields.temperature == 0 or fields.top_k == 1 or fields.seed not in (None, -1),
@@ -157,7 +172,9 @@ def positive(value: object) -> int | None:
 
 def _prompts(raw: Raw) -> tuple[int, bool]:
     """How many prompts a completions request holds, and whether they are text and not token ids."""
-    prompt = loads(bytes(raw)) if bytes(memoryview(raw)[:1]) != b'"' else ""
-    if isinstance(prompt, list) and prompt and not isinstance(prompt[0], int):
-        return len(prompt), isinstance(prompt[0], str)
-    return 1, isinstance(prompt, str)
+    if bytes(memoryview(raw)[:1]) != b"[":
+        return 1, bytes(memoryview(raw)[:1]) == b'"'
+    items = bytes(raw)[1:].lstrip()  # counted and not parsed, since there may be millions
+    if items.startswith(b'"'):
+        return items.replace(b"\\\\", b"").replace(b'\\"', b"").count(b'"') // 2, True
+    return items.count(b"[") or 1, False

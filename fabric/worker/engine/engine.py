@@ -11,7 +11,7 @@ from fabric.fleet import Continuation, ResumeSupport, Role, find_model
 from fabric.jobs import AttemptResult, Head, ModelIdentity, Request, UpstreamError
 from fabric.protocol import routes, sse
 from fabric.protocol.apis import api_for
-from fabric.protocol.body import edit, with_model
+from fabric.protocol.body import MAX_ITEMS, edit, has_many_items, with_model
 from fabric.protocol.json import dumps, loads_object
 from fabric.protocol.params import RequestParams
 from fabric.protocol.translation import Translation, Untranslatable
@@ -213,7 +213,9 @@ class Engine:
                 so_far = progress or ChatProgress(RequestParams.read(route, request.body), request.body)
                 return ChatStreamReader(output, so_far, hold=hold, token_ids=ids)
             if events and (translation := api_for(route).translation):
-                writer = TypedWriter(output, translation, loads_object(request.body), call.hold)
+                parsed = {} if has_many_items(request.body) else loads_object(request.body)
+                writer = TypedWriter(output, translation, parsed, call.hold)
+                writer.stream.resumable &= bool(parsed)
                 return TypedStreamReader(output, writer, stored=route == routes.RESPONSES)
             if request.streamed and (events or route not in routes.JSON_REPLIES):
                 return RawReader(output, hold=bool(call.hold))
@@ -229,8 +231,11 @@ class Engine:
 
     async def _translate(self, call: EngineCall, sink: Sink, translation: Translation) -> AttemptResult:
         """Serves Responses or Messages on an engine that has only chat."""
-        request, output = loads_object(call.request.body), OutputBuffer(sink, streamed=call.request.streamed)
+        output = OutputBuffer(sink, streamed=call.request.streamed)
         try:
+            if has_many_items(call.request.body):
+                raise Untranslatable(f"A request to translate may have {MAX_ITEMS:,} commas and brackets")
+            request = loads_object(call.request.body)
             body = self._client.provider.request_body(routes.CHAT, dumps(translation.chat_request(request)))
             chat = replace(call.request, route=routes.CHAT, body=body)
         except Untranslatable as error:

@@ -7,7 +7,7 @@ from types import MappingProxyType
 from fabric.errors import EngineError
 from fabric.fleet import Role
 from fabric.protocol import routes
-from fabric.protocol.body import edit
+from fabric.protocol.body import edit, has_many_items
 from fabric.protocol.json import Json, loads, loads_object
 from fabric.protocol.params import MINIMUMS
 from fabric.worker.engine.pages import NO_SUCH_ROUTE, Pages
@@ -79,6 +79,8 @@ def _prefill_body(route: str, body: bytes) -> bytes:
         "max_output_tokens" if route == routes.RESPONSES else "max_tokens": 1,
         "kv_transfer_params": {"do_remote_decode": True, "do_remote_prefill": False, **remote},
     }
-    if b'"max_completion_tokens"' in body and "max_completion_tokens" in loads_object(body):
+    if b'"max_completion_tokens"' in body and (
+        has_many_items(body) or "max_completion_tokens" in loads_object(body)
+    ):
         changes["max_completion_tokens"] = 1
     return edit(body, changes, drop=("stream_options", *MINIMUMS))

@@ -1,0 +1,99 @@
+"""One caller's huge request or fast answer does not hold up a worker's other jobs."""
+
+import asyncio
+import json
+import tracemalloc
+
+import pytest
+
+from fabric.core.spec import specify
+from fabric.gateway.parsing import has_miscased_model, parse_body
+from fabric.jobs import JobOptions
+from fabric.protocol import routes
+from fabric.protocol.body import edit
+from fabric.protocol.params import RequestParams
+from fabric.worker.engine.address import EngineAddress
+from fabric.worker.engine.http import HttpPool
+from tests.engines.wire import document, event, head, reply, run, says
+
+MANY = 600_000
+ITEMS = b"[%b[]]" % (b"[]," * MANY)
+FIELDS = b",".join(b'"%x":0' % n for n in range(MANY))
+MESSAGES = [
+    {"type": "message_start", "message": {"id": "msg", "content": []}},
+    {"type": "content_block_start", "index": 0, "content_block": {"type": "text", "text": ""}},
+    {"type": "content_block_delta", "index": 0, "delta": {"type": "text_delta", "text": "hi"}},
+    {"type": "message_stop"},
+]
+
+
+@pytest.mark.parametrize(
+    ("route", "fields"),
+    [
+        pytest.param(routes.CHAT, FIELDS, id="fields"),
+        pytest.param(routes.CHAT, b'"messages":' + ITEMS, id="messages"),
+        pytest.param(routes.CHAT, b'"response_format":' + ITEMS, id="parameter"),
+        pytest.param(routes.CHAT, rb'"\ud83d":' + ITEMS, id="lone surrogate"),
+        pytest.param(routes.COMPLETIONS, b'"prompt":' + ITEMS, id="prompts"),
+        pytest.param(routes.MESSAGES, b'"tools":' + ITEMS, id="typed"),
+    ],
+)
+async def test_a_body_of_tiny_items_costs_what_any_body_of_its_size_does(wire, engine, route, fields):
+    body = b'{"model":"alias","stream":true,"temperature":0,%b}' % fields
+    wire.replies.append(reply(*map(event, MESSAGES)) if route == routes.MESSAGES else reply(says("hi")))
+    tracemalloc.start()
+    try:
+        request = parse_body(route, "", body, {})
+        assert not has_miscased_model(request)
+        specify(request, "alias", JobOptions(), False, "", None)
+        output = await run(engine, request, engine_model="m")
+        _, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert peak < 10 * len(body)  # parsed, it takes over 20 times its size
+    assert output.kind == "done" and b"hi" in output.data
+    assert not output.needs and {resume for _, resume, _ in output.writes} <= {"never", "finished"}
+    assert json.loads(wire.requests[0].body)["model"] == "m"
+
+
+async def test_a_body_of_tiny_items_is_not_translated(wire, engine):
+    wire.replies += [document({}, 404)] * 2
+    output = await run(engine, parse_body(routes.MESSAGES, "", b'{"model":"m","tools":%b}' % ITEMS, {}))
+    assert output.ending.refusal.status == 400 and b"500,000 commas" in output.ending.refusal.body
+
+
+def test_a_large_body_with_few_fields_is_edited_in_place():
+    assert edit(b'{"a":1,"b":2,"input":%b}' % ITEMS, {"a": 3}, ["b"]) == b'{"a":3,"input":%b}' % ITEMS
+
+
+@pytest.mark.parametrize(
+    ("prompt", "choices"),
+    [("a", 1), ([], 1), ([1, 2], 1), ([[1, 2], [3], []], 3), (['a"', "\\", '\\"[', ""], 4), (None, 1)],
+)
+def test_prompts_are_counted_without_being_parsed(prompt, choices):
+    body = json.dumps({"prompt": prompt, "n": 2}, indent=1).encode()
+    assert RequestParams.read(routes.COMPLETIONS, body).choices == 2 * choices
+
+
+async def test_fast_replies_take_turns_so_that_the_loop_goes_on(wire):
+    size, turns, reads = 3 << 20, 0, []
+
+    class Receiver:
+        def begin(self, status, headers):
+            pass
+
+        def feed(self, data):
+            reads.append(len(data))
+
+        def time_left(self):
+            return None
+
+    wire.replies += [[head(framing=f"Content-Length: {size}") + b"x" * size]] * 16
+    pool = HttpPool(EngineAddress(wire.url, {}))
+    calls = asyncio.gather(*(pool.send(b"POST / HTTP/1.1\r\nHost: a\r\n\r\n", Receiver()) for _ in range(16)))
+    while not calls.done():
+        turns += 1
+        await asyncio.sleep(0)
+    pool.close()
+    assert calls.result() == ["whole"] * 16 and sum(reads) == 16 * size
+    assert turns >= 16 * size / (2 * 256 * 1024)  # a read takes at most 256 KiB

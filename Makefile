@@ -9,10 +9,16 @@ CORE_TESTS := tests/sdk tests/core tests/bus tests/worker tests/dispatch
 SERVER_TESTS := $(CORE_TESTS) tests/faults/test_redis.py tests/faults/test_failover.py \
 	tests/gateway/test_keys.py tests/cli/test_status.py
 
+# Enough to use every dependency: Redis's URLs and TLS, the gateway, a worker, the SDK and the commands.
+LOWEST_TESTS := tests/bus/test_address.py tests/gateway/test_callers.py tests/gateway/test_observable.py \
+	tests/gateway/test_streams.py tests/sdk/test_map.py tests/cli/test_top.py tests/cli/test_conventions.py \
+	tests/engines/test_large.py tests/engines/test_survival.py
+LOWEST := .venv/lowest
+
 # With no bytecode cache, each of the tests' many processes would compile its imports again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-all test-slow test-redis test-valkey test-cluster lint constraints
+.PHONY: demo test test-all test-slow test-redis test-valkey test-cluster test-lowest lint constraints
 .NOTPARALLEL:
 
 demo: .venv/.local
@@ -22,7 +28,7 @@ demo: .venv/.local
 test: .venv/.dev
 	$(PYTEST) -m "not real and not slow" $(ARGS)
 
-test-all: test test-slow test-redis test-valkey test-cluster
+test-all: test test-slow test-redis test-valkey test-cluster test-lowest
 
 # Real engines, the long runs, and the checks that download large tools.
 test-slow: .venv/.dev
@@ -37,6 +43,10 @@ test-valkey: .venv/.dev
 
 test-cluster: .venv/.dev
 	FABRIC_TEST_SERVER=valkey FABRIC_TEST_CLUSTER=1 $(PYTEST) -m "not real and not standalone" $(CORE_TESTS) $(ARGS)
+
+# On the oldest release of each dependency that pyproject.toml allows.
+test-lowest: $(LOWEST)/.installed
+	$(LOWEST)/bin/pytest --numprocesses auto --dist worksteal -m "not real and not slow" $(LOWEST_TESTS) $(ARGS)
 
 # Needs luacheck, which Debian calls lua-check.
 lint: .venv/.dev
@@ -56,6 +66,16 @@ constraints: $(BIN)/python
 .venv/.local .venv/.dev: .venv/.%: pyproject.toml constraints.txt | $(BIN)/python
 	@echo "Installing Fabric and its $* extra into .venv" >&2
 	@$(INSTALL) --editable '.[$*]'
+	@touch $@
+
+# The tests' own tools are installed second, and may not raise the versions that were chosen first.
+$(LOWEST)/.installed: pyproject.toml | $(BIN)/python
+	$(PYTHON) -m venv --clear $(LOWEST)
+	$(LOWEST)/bin/pip install --quiet --disable-pip-version-check uv
+	$(LOWEST)/bin/uv pip compile pyproject.toml --python $(LOWEST) --resolution lowest-direct --no-deps \
+		--quiet --output-file $(LOWEST)/pins.txt
+	$(LOWEST)/bin/uv pip install --python $(LOWEST) --quiet --compile-bytecode --constraint $(LOWEST)/pins.txt \
+		--editable . psutil pytest pytest-timeout pytest-xdist trustme
 	@touch $@
 
 $(BIN)/python:

@@ -32,6 +32,11 @@ def pytest_configure(config):
             del os.environ[name]
 
 
+def pytest_sessionstart(session):
+    """Has anyio run every async test. Its `anyio_mode` setting is newer than the oldest anyio we allow."""
+    session.add_marker("anyio")
+
+
 def pytest_collection_modifyitems(items):
     for item in items:
         if item.get_closest_marker("real"):

@@ -1,13 +1,14 @@
 """What a worker does in its shard: send heartbeats, start attempts, flush their output, and leave."""
 
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import msgspec
 
 from fabric.bus import producer
-from fabric.bus.schema import Assignment, AttemptInfo, Command, InlineJob, Update
+from fabric.bus.entries import read_entries
+from fabric.bus.schema import Assignment, AttemptInfo, Command, FlushParams, FlushReply, InlineJob, Update
 from fabric.bus.schema.layout import AdvertisedProfile
 from fabric.bus.scripts import Script
 from fabric.bus.shard import Shard, encode
@@ -17,10 +18,8 @@ from fabric.jobs import Checkpoint, Delivered
 
 _HEARTBEAT, _START, _FLUSH, _DEPART = map(Script, ("heartbeat", "start", "flush", "depart"))
 
-REFUSED = -1
-"""In place of a size, from `flush`: the attempt may no longer write."""
-
 _PAGE = 1 << 19
+_ALL_APPLIED = FlushReply({}, {}, None)
 
 orders = msgspec.msgpack.Decoder(list[Command]).decode
 _checkpoint = msgspec.json.Decoder(Checkpoint).decode
@@ -80,7 +79,8 @@ async def delivered(shard: Shard, job: str, info: AttemptInfo) -> Delivered | No
         checkpoints.append(checkpoint := _checkpoint(stored))
         offset = checkpoint.end
 
-    stream, parts, token_ids = shard.key("output", job), list[bytes](), list[bytes]()
+    stream = shard.key("compact_output" if b"compact_size" in fields else "output", job)
+    parts, token_ids = list[bytes](), list[bytes]()
     while offset < info.base:
         # An entry's id is the offset of its end, so a single entry may reach past the page.
         page = ("XRANGE", stream, offset + 1, min(offset + _PAGE, info.base))
@@ -88,20 +88,30 @@ async def delivered(shard: Shard, job: str, info: AttemptInfo) -> Delivered | No
         entries = await shard.link.call(*page, expect=_PAGE) or await shard.link.call(*one, expect=_PAGE)
         if not entries:
             return None
-        for entry, (_, data, *more) in entries:
-            end = int(entry.partition(b"-")[0])
-            parts.append(data[offset - end :])  # a checkpoint may end inside an entry
-            token_ids.append(more[1] if more else b"")
-            offset = end
+        for entry in read_entries(entries, offset):
+            parts.append(entry.data)
+            token_ids.append(entry.token_ids)
+            offset += len(entry.data)
     ids = b"".join(token_ids) if not token_ids or token_ids[-1] else None
     return Delivered(b"".join(parts), tuple(checkpoints), ids, info.model)
 
 
-async def flush(shard: Shard, worker: str, updates: Sequence[Update]) -> dict[int, int]:
-    """By index, those that were not applied: the size that the server has, or REFUSED."""
+async def flush(
+    shard: Shard, params: FlushParams, updates: Sequence[Update], records: Mapping[bytes, list[bytes]] = {}
+) -> FlushReply:
+    """`records` are for the journal, by the readers of their jobs."""
+    params.groups = len(records)
+    groups = [blob for readers, packed in records.items() for blob in (readers, b"".join(packed))]
     fields: Iterable[Any] = itertools.chain.from_iterable(updates)
-    unapplied = await shard.run(_FLUSH, {"worker": worker}, *fields)
-    return {index: REFUSED if word == b"refused" else size[0] for index, word, *size in unapplied}
+    reply = await shard.run(_FLUSH, params, *groups, *fields)
+    if reply == 1:
+        return _ALL_APPLIED
+    unapplied, readers, *epoch = reply
+    return FlushReply(_by_attempt(unapplied), _by_attempt(readers), epoch[0].decode() if epoch else None)
+
+
+def _by_attempt(flat: list[Any]) -> dict[str, Any]:
+    return dict(zip(map(bytes.decode, flat[::2]), flat[1::2], strict=True))
 
 
 async def depart(shard: Shard, worker: str) -> None:

@@ -139,8 +139,12 @@ def _constants() -> dict[str, object]:
     constants: dict[str, object] = {
         "SCRIPT_VERSION": versions.SCRIPT_VERSION,
         "OLDEST_COMPATIBLE": versions.OLDEST_COMPATIBLE,
+        "COMPACT_VERSION": versions.COMPACT_VERSION,
+        "JOURNAL_RECORD": _lua_format(messages.JOURNAL_RECORD.format),
+        "JOURNAL_DELTA": _lua_format(messages.JOURNAL_DELTA.format),
         "OUTDATED": messages.OUTDATED.decode(),
         "WITH_ERRORS": messages.WITH_ERRORS.decode(),
+        "REFUSED": messages.REFUSED,
         "FETCH_OFFSET": messages.FETCH_OFFSET,
         "READER_POLL": round(messages.READER_POLL * 1000),
         "IN_POOL_ID.COUNT_TOKENS": f',"{routes.COUNT_TOKENS}"',
@@ -150,15 +154,17 @@ def _constants() -> dict[str, object]:
             name: msgspec.json.encode(defaults[name]).decode() for name in layout.FIELD_SETTINGS
         },
     }
-    tuples = {
-        kind.__name__: kind._fields for kind in (messages.Submission, messages.Position, messages.Leave)
-    }
-    for name, fields in (tuples | {"Update": messages.UPDATE_FIELDS}).items():
-        constants |= {f"{name}.{field}": index for index, field in enumerate(fields, 1)}
-        constants[f"{name}.FIELDS"] = len(fields)
+    for kind in (messages.Submission, messages.Position, messages.Leave, messages.Update):
+        constants |= {f"{kind.__name__}.{field}": index for index, field in enumerate(kind._fields, 1)}
+        constants[f"{kind.__name__}.FIELDS"] = len(kind._fields)
     for record in (records.Spec, records.JobState, records.WorkerRecord, Profile):
         constants[f"REQUIRED.{record.__name__}"] = record
     return constants
+
+
+def _lua_format(python_format: str) -> str:
+    """A format of Python's `struct`, for the library of that name in Redis's Lua."""
+    return re.sub(r"(\d+)s", r"c\1", python_format).replace("I", "I4").replace("Q", "I8")
 
 
 def _literal(value: object) -> str:

@@ -8,6 +8,7 @@ from typing import Any, Literal, NamedTuple
 import msgspec
 
 from fabric.bus.batcher import MAX_ITEMS
+from fabric.bus.entries import read_entries
 from fabric.bus.schema import Admission, Delivery, Position, Progress, ReadResult, Spec, Submission
 from fabric.bus.scripts import Script
 from fabric.bus.shard import Shard, encode
@@ -50,23 +51,24 @@ async def submit(
 
 
 async def read(shard: Shard, inbox: str | None, positions: Sequence[Position]) -> list[ReadResult]:
-    params = {"reads": positions} | ({"inbox": inbox} if inbox else {})
+    replies = await shard.run(_READ, {"reads": positions} | ({"inbox": inbox} if inbox else {}))
     return [
-        shard.decode(_read_result, *reply) or ReadResult("missing")
-        for reply in await shard.run(_READ, params)
+        shard.decode(_read_result, position.offset, *reply) or ReadResult("missing")
+        for position, reply in zip(positions, replies, strict=True)
     ]
 
 
-def _read_result(verdict: bytes, *found: Any) -> ReadResult:
+def _read_result(offset: int, verdict: bytes, *found: Any) -> ReadResult:
     if not found:
         return ReadResult("missing" if verdict == b"missing" else "changed")
-    size, head, outcome, pieces, spec, left = found
+    size, head, outcome, entries, spec, left = found
+    by_attempt = itertools.groupby(read_entries(entries, offset), lambda entry: entry.attempt)
     return ReadResult(
         "found",
         size,
         head and _head(head),
         outcome and _outcome(outcome),
-        tuple(zip(map(bytes.decode, pieces[::2]), pieces[1::2], strict=True)),
+        tuple((attempt, b"".join(entry.data for entry in run)) for attempt, run in by_attempt),
         spec and decode_spec(spec),
         (left or 0) / 1000,
     )

@@ -17,6 +17,9 @@ Release 0.1.0 counts as version 1. It has no check, so no `min_version` keeps it
 OLDEST_COMPATIBLE = 1
 """The oldest scripts that can run beside these. These raise a shard's `min_version` to it on first use."""
 
+COMPACT_VERSION = 2
+"""The first that reads compact output. Jobs get it only on a shard whose `min_version` is at least this."""
+
 
 class UpgradeRequired(FabricError):
     """This process is older than the shard's `min_version`. The call changed nothing."""

@@ -6,6 +6,7 @@ import re
 from collections.abc import Callable
 from typing import NamedTuple, Protocol, Self
 
+from fabric.bus import journal
 from fabric.bus.schema import Delivery, Position, ReadResult, Spec
 from fabric.errors import FabricError, InvalidRequest, JobCancelled, StreamInterrupted
 from fabric.jobs import Head, JobResult
@@ -57,7 +58,8 @@ class Feed:
         """Whether the reader has had output, which can then never be taken back."""
         self.ended = False
         self._owner = owner
-        self._attempt, self._offset = after
+        self.attempt, self._offset = after
+        self._latest = b""  # the end of the output so far, which holds the base of the next delta
         self._pieces: collections.deque[Piece] = collections.deque()
         self._buffered = 0
         self._behind = False
@@ -108,7 +110,7 @@ class Feed:
 
     def deliver(self, delivery: Delivery) -> None:
         # Only the first delivery has the head, so a feed that began at a cursor must read that first.
-        joins = not self._offset or (delivery.attempt == self._attempt and self.head is not None)
+        joins = not self._offset or (delivery.attempt == self.attempt and self.head is not None)
         if delivery.offset != self._offset or not joins or self._full():
             return self.fall_behind()
         self.head = self.head or delivery.head
@@ -118,17 +120,26 @@ class Feed:
             self._conclude(delivery.outcome)
         return None
 
+    def deliver_record(self, attempt: str, offset: int, base_size: int, deltas: bytes) -> None:
+        """Takes a record of the worker's journal."""
+        base_start = len(self._latest) - base_size
+        joins = offset == self._offset and attempt == self.attempt and base_start >= 0
+        if joins and self.head is not None and self._buffered < BUFFER:
+            self._take(attempt, journal.expand(self._latest[base_start:], deltas))
+        else:
+            self.fall_behind()
+
     def fall_behind(self) -> None:
         self._behind = True
         if not self._full():
             self._owner.refresh(self)
 
     def position(self) -> Position:
-        self._behind = False
-        return Position(self.job_id, self._attempt, self._offset, 0 if self._full() else BUFFER)
+        behind, self._behind = self._behind, False
+        return Position(self.job_id, self.attempt, self._offset, 0 if self._full() else BUFFER, behind=behind)
 
     def catch_up(self, asked: Position, result: ReadResult) -> None:
-        if (asked.attempt, asked.offset) != (self._attempt, self._offset):  # deliveries came meanwhile
+        if (asked.attempt, asked.offset) != (self.attempt, self._offset):  # deliveries came meanwhile
             if result.verdict != "found" or result.outcome or result.size > self._offset:
                 self.fall_behind()
         elif result.verdict == "found":
@@ -148,7 +159,7 @@ class Feed:
 
     def rewind(self) -> None:
         """Drops output that the reader has not seen and the job no longer has."""
-        self._attempt, self._offset, self._buffered, self.head = "", 0, 0, None
+        self.attempt, self._offset, self._buffered, self.head = "", 0, 0, None
         self._pieces.clear()
 
     def end(self, error: FabricError | None) -> None:
@@ -168,7 +179,7 @@ class Feed:
 
     def _take(self, attempt: str, data: bytes) -> None:
         offset = self._offset
-        self._attempt, self._offset = attempt, offset + len(data)
+        self.attempt, self._offset, self._latest = attempt, offset + len(data), data
         if self._tap and self._tap(data):
             self.begun = True
         else:

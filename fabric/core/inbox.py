@@ -11,7 +11,7 @@ import time
 
 import msgspec
 
-from fabric.bus import producer
+from fabric.bus import journal, producer
 from fabric.bus.admission import check_admission
 from fabric.bus.batcher import MAX_ITEMS, Batcher
 from fabric.bus.errors import RateLimitedLog
@@ -57,6 +57,7 @@ class Inbox:
         self._id = secrets.token_hex(8)
         self._states: dict[Feed, _FeedState] = {}
         self._feeds: dict[str, list[Feed]] = {}
+        self._jobs: dict[str, str] = {}  # by attempt, which is all that a journal record names
         self._stale: dict[Feed, None] = {}
         self._leaves: list[tuple[str, str, bool]] = []
         self._sweep_sent: float | None = None  # since when a sweep has gone unanswered
@@ -154,9 +155,21 @@ class Inbox:
     def _receive(self, message: bytes) -> None:
         feeds = self._feeds
         for delivery in producer.deliveries(message):
+            if not delivery.job:
+                self._receive_records(delivery.data)
             for feed in feeds.get(delivery.job, ()):
+                self._jobs[delivery.attempt] = delivery.job
                 try:
                     feed.deliver(delivery)
+                except Exception as error:
+                    self._fail_one(feed, error)
+
+    def _receive_records(self, packed: bytes) -> None:
+        feeds, jobs = self._feeds, self._jobs
+        for record in journal.records(packed):
+            for feed in feeds.get(jobs.get(record[0], ""), ()):
+                try:
+                    feed.deliver_record(*record)
                 except Exception as error:
                     self._fail_one(feed, error)
 
@@ -223,6 +236,7 @@ class Inbox:
                     continue
                 try:
                     feed.catch_up(position, result)
+                    self._jobs[feed.attempt] = feed.job_id
                 except Exception as error:
                     self._fail_one(feed, error)
 
@@ -264,6 +278,7 @@ class Inbox:
         while self._states or self._leaves:
             await asyncio.sleep(_TICK)
             self._send_leaves()
+            self._jobs = {attempt: job for attempt, job in self._jobs.items() if job in self._feeds}
             now = time.monotonic()
             sweep_stuck = self._sweep_sent is not None and now - self._sweep_sent > 2 * _TICK
             for feed, state in list(self._states.items()):

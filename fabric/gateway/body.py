@@ -1,7 +1,6 @@
 """Reads and decompresses a request's body, within the size limit and the tenant's share of memory."""
 
 import asyncio
-import sys
 import zlib
 from collections.abc import Callable
 from typing import Protocol
@@ -9,14 +8,10 @@ from typing import Protocol
 from aiohttp import HttpVersion11, web
 from aiohttp.http import HttpProcessingError
 
+from fabric import zstd
 from fabric.errors import InvalidRequest
 from fabric.gateway.errors import RequestTimeout, RequestTooLarge, UnsupportedEncoding
 from fabric.gateway.limits import Reservation
-
-if sys.version_info >= (3, 14):
-    from compression import zstd
-else:
-    from backports import zstd
 
 _UPLOAD_TIMEOUT = 60  # seconds with no byte of the body
 _MAX_FRAMES = 1024  # gzip and zstd may join several, and each costs a new decompressor

@@ -9,8 +9,10 @@ from typing import NamedTuple, Protocol, TypeVar
 
 import msgspec
 
+from fabric.bus import entries, journal
 from fabric.bus.schema import FlushMetadata, Update
 from fabric.jobs import AttemptResult, Checkpoint, Head, ModelIdentity, Needs, Resume
+from fabric.protocol import sse
 
 T = TypeVar("T")
 
@@ -44,7 +46,10 @@ class Flusher(Protocol):
 
 
 class Attempt:
-    """The engine's `Sink`. Output is kept after Redis acknowledges it, since a Redis failover can lose it."""
+    """The engine's `Sink`. Output is kept after Redis acknowledges it, since a Redis failover can lose it.
+
+    By offset:  _kept_from <= _acknowledged (in the job's stream) <= _journaled (in the journal) <= the end
+    """
 
     def __init__(self, job: str, token: str, prefill: bool, outbox: Flusher) -> None:
         self.job, self.token, self.prefill = job, token, prefill
@@ -62,13 +67,19 @@ class Attempt:
         """When the engine's first token came, even if it was then held back."""
         self.settled: float | None = None
         """When Redis acknowledged its end."""
+        self.readers: bytes | None = None
+        """The inboxes that read the job, once Redis has said that the attempt may use the journal."""
         self._outbox = outbox
-        self._head = b""
+        self._head, self._is_sse = b"", False
         self._flowing = False  # whether a token has been written, after which flushes may gather more
         self._kept: list[bytes] = []  # from `_kept_from` to `_acknowledged`
         self._output = bytearray()  # from `_acknowledged` on
         self._kept_from = self._acknowledged = self._last_boundary = self._checkpointed = self._base = 0
         self._boundaries: list[_Boundary] = []
+        self._writes: list[bytes] = []  # from `_writes_from` on, each to be a delta against the one before
+        self._journaled = self._writes_from = 0
+        self._delta_base = b""
+        self._record_in_flight = (0, 0)  # how many writes it has, and where it ends
         # These two are stored with the output that ends at the offset beside each.
         self._token_ids: list[tuple[int, bytes]] = []
         self._checkpoints: list[tuple[int, Checkpoint]] = []
@@ -80,17 +91,19 @@ class Attempt:
     def start_at(self, offset: int, checkpointed: int = 0) -> None:
         """Earlier attempts wrote `offset` bytes, and their checkpoints cover the first `checkpointed`."""
         self.starting, self._checkpointed = False, checkpointed
-        self._base = self._kept_from = self._acknowledged = self._last_boundary = (
-            0 if self.prefill else offset
-        )
+        self._base = 0 if self.prefill else offset
+        self._kept_from = self._acknowledged = self._journaled = self._base
+        self._writes_from = self._last_boundary = self._base
 
     def begin(self, head: Head) -> None:
-        self._head = _msgpack(head)
+        self._head, self._is_sse = _msgpack(head), sse.is_stream(head.content_type)
 
     def write(
         self, data: bytes, resume: Resume, tokens: int, needs: Needs = (), token_ids: bytes = b""
     ) -> None:
         self._output += data
+        if self.streamed:
+            self._writes.append(data)
         self._resume, self._needs = resume, needs
         self.tokens += tokens
         end = self._acknowledged + len(self._output)
@@ -120,25 +133,65 @@ class Attempt:
         self.result = result
         self._outbox.flush_now(self)
 
-    def update(self) -> Update:
-        """The next thing for Redis to know. It may be empty, which still checks the fence."""
-        offset = self._acknowledged
-        end, resume, needs = offset + len(self._output), self._resume, self._needs
+    def record(self) -> bytes | None:
+        """The new output as a journal record, or None if it needs an update."""
+        offset, end = self._journaled, self._acknowledged + len(self._output)
+        if (
+            offset != self._writes_from
+            or not 0 < end - offset <= journal.MAX_RECORD
+            or len(self._output) > _PIECE
+            or (self._resume, self._needs) != self._redis_knows
+            or self._resume == "finished"
+        ):
+            return None
+        self._record_in_flight = len(self._writes), end
+        base, self._delta_base = self._delta_base, b""  # if this has to be sent again, it will stand alone
+        token_ids = self._token_ids_between(offset, end)
+        return journal.record(self.token.encode(), offset, base, self._writes, token_ids)
+
+    def acknowledge_record(self) -> None:
+        count, self._journaled = self._record_in_flight
+        self._delta_base, self._writes_from = self._writes[count - 1], self._journaled
+        del self._writes[:count]
+
+    def fold(self) -> Update | None:
+        """The update that moves what is in the journal to the job's own stream, if there is any."""
+        offset, end = self._acknowledged, self._journaled
+        if offset == end:
+            return None
+        data = bytes(self._output[: end - offset])
+        # The next record must stand alone, since the journal is about to lose this one's.
+        self._in_flight, self._delta_base = _InFlight(data, self._redis_knows), b""
+        checkpoints = tuple(_between(self._checkpoints, offset, end)) if self._checkpointed > offset else ()
+        metadata = _json(FlushMetadata(checkpoints=checkpoints)) if checkpoints else b""
+        token_ids = self._token_ids_between(offset, end)
+        return Update(self.job, self.token, offset, entries.compress(data), token_ids, metadata, folds_to=end)
+
+    def updates(self) -> list[Update]:
+        """The next things for the job's own stream. The last may be empty, which still checks the fence."""
+        fold = self.fold()
+        return [fold, self._update()] if fold else [self._update()]
+
+    def _update(self) -> Update:
+        offset, start = self._journaled, self._acknowledged
+        end, resume, needs = start + len(self._output), self._resume, self._needs
+        self._writes, self._writes_from, self._delta_base = [], end, b""
         if self._boundaries:
             end, resume, needs = next(
                 (b for b in self._boundaries if b.offset > offset), (end, resume, needs)
             )
         if not (self.streamed or self.result):
             end = offset
-        takes_all = end - offset == len(self._output)
-        data = bytes(self._output if takes_all else self._output[: end - offset])
+        takes_all = end - start == len(self._output)
+        with_fold = bytes(self._output if takes_all else self._output[: end - start])
+        data = with_fold[offset - start :]
         result = self.result if takes_all else None
-        self._in_flight = _InFlight(data, (resume, needs), result is not None, bool(data) and not takes_all)
-        token_ids = b"".join(_between(self._token_ids, offset, end)) if self._token_ids else b""
+        self._in_flight = _InFlight(with_fold, (resume, needs), bool(result), bool(data) and not takes_all)
+        token_ids = self._token_ids_between(offset, end)
         checkpoints = _between(self._checkpoints, offset, end) if self._checkpointed > offset else ()
         changed = (resume, needs) != self._redis_knows or resume == "finished" or not offset
         if not (result or checkpoints or (data and changed)):
-            return self.job, self.token, offset, data, token_ids, b"", b"", b""
+            return Update(self.job, self.token, offset, data, token_ids)
 
         metadata = FlushMetadata(prefill=self.prefill, checkpoints=tuple(checkpoints))
         if data:
@@ -146,6 +199,7 @@ class Attempt:
         if data and offset == self._base:  # an earlier attempt may have left progress events
             metadata.model = self.model
         if data and not offset:
+            metadata.compact = self.streamed and self._is_sse and not result
             metadata.response = (self.response_id, self.engine_id) if self.response_id else None
         if resume == "finished" and not result:
             metadata.closing = self.trailer().decode()
@@ -154,16 +208,11 @@ class Attempt:
             metadata.input_tokens, metadata.output_tokens = result.input_tokens, result.output_tokens
             metadata.retry_after = result.refusal.retry_after if result.refusal else 0
         error = _msgpack(result.refusal) if result and result.refusal else b""
-        return (
-            self.job,
-            self.token,
-            offset,
-            data,
-            token_ids,
-            _json(metadata),
-            b"" if offset else self._head,
-            error,
-        )
+        head = b"" if offset else self._head
+        return Update(self.job, self.token, offset, data, token_ids, _json(metadata), head, error)
+
+    def _token_ids_between(self, start: int, end: int) -> bytes:
+        return b"".join(_between(self._token_ids, start, end)) if self._token_ids else b""
 
     def acknowledge(self) -> bool:
         """Redis took the last update. Returns whether output was left out of it for lack of room."""
@@ -171,7 +220,7 @@ class Attempt:
         if sent.data:
             self._kept.append(sent.data)
             del self._output[: len(sent.data)]
-            self._acknowledged += len(sent.data)
+            self._journaled = self._acknowledged = self._acknowledged + len(sent.data)
             self._redis_knows = sent.resumability
         if sent.ends_attempt:
             self.settled = time.monotonic()
@@ -179,7 +228,7 @@ class Attempt:
 
     def rewind(self, size: int) -> None:
         """Redis has only `size` bytes. What it lost is sent again, if it is still here."""
-        self._acknowledged, self._redis_knows = size, None
+        self._acknowledged, self._journaled, self._redis_knows = size, size, None
         if (survived := size - self._kept_from) >= 0:
             kept = b"".join(self._kept)
             self._kept, self._output[:0] = [kept[:survived]], kept[survived:]

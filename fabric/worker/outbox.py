@@ -1,26 +1,29 @@
 """The token path: the new output of all attempts goes to Redis in one call."""
 
 import asyncio
-import time
-from collections.abc import Callable, Sized
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
 from typing import NoReturn
 
 from fabric.bus import consumer
 from fabric.bus.batcher import MAX_BYTES
+from fabric.bus.schema import FlushParams, FlushReply, Update
+from fabric.bus.schema.messages import REFUSED
 from fabric.bus.shard import Shard
 from fabric.errors import FabricError
 from fabric.worker.attempt import Attempt
 
-_MAX_UPDATES = 512
-_PIECES_PER_SECOND = 5000
+_MAX_ATTEMPTS = 512  # in one call
+_GATHER_PER_STREAM = 0.0001  # about what an engine takes to send one stream its token of a decode step
+_FOLD_EVERY = 1.0
 
 
 class Outbox:
-    """Whatever arrives while a call is in flight goes in the next. So a lone token is not delayed,
-    and the cost of each falls as the load rises.
+    """Whatever arrives while a call is in flight goes in the next, so the cost of each falls with the load.
 
-    Redis and the reader pay for each piece of a stream, however many tokens it holds. So with many
-    streams, tokens gather for up to `max_delay`. A stream's first token and its end never wait.
+    An engine makes a token for all its streams in one step, and those gather for up to `max_delay` to
+    share a call. They go to the worker's journal, which is folded into the jobs' own streams once a second.
+    A stream's first token, its end and any change in how it can be resumed go to its own stream directly.
     """
 
     def __init__(
@@ -28,34 +31,37 @@ class Outbox:
         shard: Shard,
         worker: str,
         on_release: Callable[[Attempt], None],
-        active: Sized,
+        active: Mapping[str, Attempt],
         max_delay: float,
     ) -> None:
-        """`on_over` gets each attempt whose end Redis has taken, or that it has refused."""
+        """`on_release` gets each attempt whose end Redis has taken, or that it has refused."""
         self._shard, self._worker, self._on_release = shard, worker, on_release
         self._active, self._max_delay = active, max_delay
-        self._pending: dict[Attempt, None] = {}
-        self._gathering: dict[Attempt, None] = {}
-        self._timer: asyncio.Handle | None = None
-        self._released = 0.0
+        self._pending: dict[Attempt, bool] = {}  # whether the journal will do for it
+        self._gathering: dict[Attempt, bool] = {}
+        self._gather_timer: asyncio.Handle | None = None
         self._wake = asyncio.Event()
+        self._epoch, self._entry = "", 0
+        self._fenced_out = False
+        self._unfolded: dict[Attempt, None] = {}
+        self._fold_timer: asyncio.Handle | None = None
+        self._fold_due = False
 
     def flush_now(self, attempt: Attempt) -> None:
-        self._pending[attempt] = None
+        self._pending[attempt] = False
         self._wake.set()
 
     def flush_soon(self, attempt: Attempt) -> None:
-        self._gathering[attempt] = None
-        if not self._timer:
-            due = self._released + min(self._max_delay, len(self._active) / _PIECES_PER_SECOND)
-            self._timer = asyncio.get_running_loop().call_later(due - time.monotonic(), self.release)
+        self._gathering[attempt] = True
+        if not self._gather_timer:
+            delay = min(self._max_delay, len(self._active) * _GATHER_PER_STREAM)
+            self._gather_timer = asyncio.get_running_loop().call_later(delay, self.release)
 
     def release(self) -> None:
         """Sends what has gathered."""
-        self._timer, self._released = None, time.monotonic()
+        self._gather_timer = None
         if self._gathering:
-            self._pending |= self._gathering
-            self._gathering.clear()
+            self._pending, self._gathering = self._gathering | self._pending, {}
             self._wake.set()
 
     async def run(self) -> NoReturn:
@@ -71,30 +77,95 @@ class Outbox:
                 self._wake.set()
 
     async def flush(self) -> None:
-        while self._pending:
-            attempts, updates, size = [], [], 0
-            for attempt in self._pending:
+        while self._pending or self._fold_due:
+            if self._pending:
+                await self._send_pending()
+            if self._fold_due:
+                await self._fold()
+
+    async def _send_pending(self) -> None:
+        journaled, updated, updates, size = list[Attempt](), list[Attempt](), list[Update](), 0
+        records: defaultdict[bytes, list[bytes]] = defaultdict(list)
+        for attempt, may_journal in self._pending.items():
+            if may_journal and attempt.readers is not None and (record := attempt.record()):
+                journaled.append(attempt)
+                records[attempt.readers].append(record)
+                size += len(record)
+            else:
+                updated.append(attempt)
+                for update in attempt.updates():
+                    updates.append(update)
+                    size += len(update.data)
+            if size >= MAX_BYTES or len(journaled) + len(updated) == _MAX_ATTEMPTS:
+                break
+        for attempt in (*journaled, *updated):
+            del self._pending[attempt]
+            self._gathering.pop(attempt, None)
+
+        params = FlushParams(self._worker)
+        if records:
+            params.epoch, params.entry = self._epoch, self._next_entry()
+        try:
+            reply = await consumer.flush(self._shard, params, updates, records)
+        except BaseException:
+            self._pending |= dict.fromkeys((*journaled, *updated), False)
+            raise
+        self._settle(updated, reply)
+        if reply.epoch is not None:
+            self._start_epoch(reply.epoch, reply.readers, journaled)
+        elif journaled:
+            self._fenced_out = False
+            for attempt in journaled:
+                attempt.acknowledge_record()
+                self._unfolded[attempt] = None
+
+    def _next_entry(self) -> int:
+        self._fold_timer = self._fold_timer or asyncio.get_running_loop().call_later(
+            _FOLD_EVERY, self._ask_fold
+        )
+        self._entry += 1
+        return self._entry
+
+    def _start_epoch(self, epoch: str, readers: Mapping[str, bytes], refused: Sequence[Attempt]) -> None:
+        """The refused records are sent again. After two refusals in a row, they go round the journal."""
+        for attempt in {*self._active.values(), *refused}:
+            attempt.readers = readers.get(attempt.token)
+        self._pending = dict.fromkeys(refused, not self._fenced_out) | self._pending
+        self._epoch, self._fenced_out = epoch, True
+
+    def _ask_fold(self) -> None:
+        self._fold_timer, self._fold_due = None, True
+        self._wake.set()
+
+    async def _fold(self) -> None:
+        """Moves all that the journal has to the jobs' own streams, and empties the journal."""
+        while self._fold_due:
+            attempts, updates, size = list[Attempt](), list[Update](), 0
+            for attempt in list(self._unfolded)[:_MAX_ATTEMPTS]:
+                if not (update := attempt.fold()):
+                    del self._unfolded[attempt]
+                    continue
                 attempts.append(attempt)
-                updates.append(update := attempt.update())
-                size += len(update[3])
-                if size >= MAX_BYTES or len(updates) == _MAX_UPDATES:
+                updates.append(update)
+                if (size := size + len(update.data)) >= MAX_BYTES:
                     break
-            for attempt in attempts:
-                del self._pending[attempt]
-                self._gathering.pop(attempt, None)
-            try:
-                unapplied = await consumer.flush(self._shard, self._worker, updates)
-            except BaseException:
-                self._pending |= dict.fromkeys(attempts)
-                raise
-            for index, attempt in enumerate(attempts):
-                if (has := unapplied.get(index)) == consumer.REFUSED:
-                    self._pending.pop(attempt, None)
-                    self._on_release(attempt)
-                elif has is not None:
-                    attempt.rewind(has)
-                    self._pending[attempt] = None
-                elif attempt.acknowledge():
-                    self._pending[attempt] = None
-                elif attempt.settled:
-                    self._on_release(attempt)
+            is_last = len(attempts) == len(self._unfolded)
+            params = FlushParams(self._worker, entry=self._entry + 1, trim=is_last)
+            self._settle(attempts, await consumer.flush(self._shard, params, updates))
+            self._fold_due = not is_last
+
+    def _settle(self, updated: Sequence[Attempt], reply: FlushReply) -> None:
+        for attempt in updated:
+            self._unfolded.pop(attempt, None)
+            attempt.readers = reply.readers.get(attempt.token, attempt.readers)
+            if (size := reply.unapplied.get(attempt.token)) == REFUSED:
+                self._pending.pop(attempt, None)
+                attempt.readers = None
+                self._on_release(attempt)
+            elif size is not None:
+                attempt.rewind(size)
+                self._pending[attempt] = False
+            elif attempt.acknowledge():
+                self._pending[attempt] = False
+            elif attempt.settled:
+                self._on_release(attempt)

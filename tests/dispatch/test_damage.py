@@ -11,7 +11,8 @@ import pytest
 
 from fabric.bus import consumer, producer
 from fabric.bus.errors import ScriptError
-from fabric.bus.schema import Position, Submission
+from fabric.bus.schema import Position, Submission, Update
+from fabric.bus.schema.messages import REFUSED
 from fabric.core.inbox import Inbox
 from fabric.errors import JobNotFound
 from tests.support.stage import submission
@@ -77,8 +78,8 @@ async def test_the_rest_of_a_batch_goes_through(stage, redis, call):
     DAMAGE["wrong type"](redis, stage.shard.key("job", bad))
     both = [(job, attempts[job]) for job in (bad, good)]
     if call == "flush":
-        updates = [(job, attempt, 0, b"text", b"", b"", b"", b"") for job, attempt in both]
-        assert await consumer.flush(stage.shard, worker.id, updates) == {0: consumer.REFUSED}
+        updates = [Update(job, attempt, 0, b"text") for job, attempt in both]
+        assert await worker.flush_all(updates) == {attempts[bad]: REFUSED}
         assert int(redis.hget(stage.shard.key("job", good), "size")) == 4
     elif call == "start":
         assert [bool(each) for each in await consumer.start(stage.shard, worker.id, both)] == [False, True]
@@ -101,10 +102,10 @@ async def test_a_bad_update_fails_only_its_own_attempt(stage, caplog, offset, me
     bad, good = await stage.submit(max_attempts=1), await stage.submit()
     attempts = await worker.jobs()
     updates = [
-        (bad, attempts[bad], offset, SECRET.encode(), b"", metadata, b"", b""),
-        (good, attempts[good], 0, b"text", b"", b'{"kind": "done"}', b"", b""),
+        Update(bad, attempts[bad], offset, SECRET.encode(), metadata=metadata),
+        Update(good, attempts[good], 0, b"text", metadata=b'{"kind": "done"}'),
     ]
-    assert await consumer.flush(stage.shard, worker.id, updates) == {0: consumer.REFUSED}
+    assert await worker.flush_all(updates) == {attempts[bad]: REFUSED}
     assert [await stage.where(job) for job in (bad, good)] == ["failed", "done"]
     assert await counts(stage) == (0, 0, 0)
     assert "flush.lua:" in caplog.text and SECRET not in caplog.text

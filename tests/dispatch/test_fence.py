@@ -4,6 +4,7 @@ import pytest
 
 from fabric.bus import consumer, producer
 from fabric.bus.schema import FlushMetadata
+from fabric.bus.schema.messages import REFUSED
 from fabric.errors import StreamInterrupted
 from tests.support.stage import submission
 
@@ -24,7 +25,7 @@ async def test_repeats_overlaps_and_gaps(stage):
     writes = [(0, b"abc"), (0, b"abc"), (2, b"cde"), (9, b"gap"), (1, b"b")]
     assert [await worker.flush(job, attempt, *write) for write in writes] == [None, None, None, 5, None]
     ends = [await worker.flush(job, attempt, 5, b"\xff\x00", FlushMetadata(kind="done")) for _ in range(2)]
-    assert ends == [None, consumer.REFUSED]
+    assert ends == [None, REFUSED]
     assert await output(stage, job) == b"abcde\xff\x00"
     [status] = (await stage.caller.fleet()).workers
     assert (status.requests, status.succeeded, status.running) == (1, 1, 0)
@@ -47,7 +48,7 @@ async def test_an_attempt_that_was_replaced_cannot_write_end_or_start(stage):
     stale = (await old.jobs())[job]
     new = await stage.worker("new")
     await stage.caller.drain("old")
-    assert await old.flush(job, stale, 4, b"stale", FlushMetadata(kind="done")) == consumer.REFUSED
+    assert await old.flush(job, stale, 4, b"stale", FlushMetadata(kind="done")) == REFUSED
     assert await consumer.start(stage.shard, old.id, [(job, stale)]) == [None]
     await new.write(job, b"two", kind="done")
     assert await output(stage, job) == b"one two"

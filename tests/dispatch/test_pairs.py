@@ -5,7 +5,7 @@ import json
 import pytest
 
 import fabric
-from fabric.bus import consumer
+from fabric.bus.schema.messages import REFUSED
 from fabric.testing import read
 from tests.support import until
 
@@ -51,7 +51,7 @@ async def test_either_legs_failure_frees_both_and_fences_the_other(stage, failin
     legs[failing].pulse.state = "unhealthy"
     await legs[failing].end(job, "failed")
     assert [await leg.jobs() for leg in legs] == [{}, {}]
-    assert await legs[1 - failing].flush(job, attempt, 0, b"late") == consumer.REFUSED
+    assert await legs[1 - failing].flush(job, attempt, 0, b"late") == REFUSED
     assert await stage.where(job) == "queued"
 
 

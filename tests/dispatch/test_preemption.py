@@ -6,6 +6,7 @@ import pytest
 
 import fabric
 from fabric.bus import consumer
+from fabric.bus.schema.messages import REFUSED
 from fabric.testing import read
 from tests.support import until
 
@@ -33,7 +34,7 @@ async def test_the_job_with_least_to_lose_yields_and_later_goes_first(stage):
 
     urgent = await stage.submit()
     assert [await stage.where(job) for job in (old, middle, young, urgent)] == ["a", "a", "queued", "b"]
-    assert await b.flush(young, attempt, 4, b"late") == consumer.REFUSED
+    assert await b.flush(young, attempt, 4, b"late") == REFUSED
     await a.end(old)
     assert [await stage.where(job) for job in (young, waiting)] == ["a", "queued"]
     _, assignment = await a.start(young)

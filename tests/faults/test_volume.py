@@ -4,6 +4,7 @@ import asyncio
 
 import pytest
 
+from fabric.bus.schema import Update
 from fabric.bus import consumer, producer
 from fabric.bus.batcher import MAX_ITEMS
 from fabric.bus.keys import new_job_id
@@ -83,10 +84,10 @@ async def test_many_restarts_with_100_jobs_each_leave_nothing_behind(rig, stage,
         worker = await stage.worker(capacity=100)
         await submit_many(stage, 100, keep=0, tenant=f"tenant-{number}" if number % 2 else "default")
         ends = [
-            (job, attempt, 0, b"text", b"", DONE, b"", b"") for job, attempt in (await worker.jobs()).items()
+            Update(job, attempt, 0, b"text", metadata=DONE) for job, attempt in (await worker.jobs()).items()
         ]
         assert len(ends) == 100
-        assert not await consumer.flush(stage.shard, worker.id, ends)
+        assert not await worker.flush_all(ends)
         if number % 3:
             await consumer.depart(stage.shard, worker.id)
         else:

@@ -9,7 +9,7 @@ import msgspec
 from fabric.bus import consumer, producer
 from fabric.bus.connection import pack
 from fabric.bus.keys import new_job_id
-from fabric.bus.schema import FlushMetadata, Submission
+from fabric.bus.schema import FlushMetadata, FlushParams, Submission, Update
 from fabric.core.session import Session
 from fabric.core.spec import specify
 from fabric.fleet import Profile
@@ -121,8 +121,11 @@ class Puppet:
         assert await self.flush(job, attempt, offset, data, news) is None
 
     async def flush(self, job, attempt, offset, data, news=None):
-        update = (job, attempt, offset, data, b"", msgspec.json.encode(news) if news else b"", b"", b"")
-        return (await consumer.flush(self._shard, self.id, [update])).get(0)
+        update = Update(job, attempt, offset, data, metadata=msgspec.json.encode(news) if news else b"")
+        return (await self.flush_all([update])).get(attempt)
+
+    async def flush_all(self, updates):
+        return (await consumer.flush(self._shard, FlushParams(self.id), updates)).unapplied
 
     async def end(self, job, kind="done", **more):
         await self.write(job, b"", kind=kind, **more)

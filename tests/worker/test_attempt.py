@@ -17,7 +17,7 @@ def streaming():
 
 def flush(attempt, stored):
     """One update, as flush.lua takes it. Returns whether another is due at once."""
-    _, _, offset, data, *_ = attempt.update()
+    [(_, _, offset, data, *_)] = attempt.updates()
     if offset > len(stored):
         attempt.rewind(len(stored))
         return True

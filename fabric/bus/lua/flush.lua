@@ -1,15 +1,47 @@
 #!lua flags=allow-oom
 -- Stores and publishes a worker's new output for all its jobs, and ends the attempts that have ended.
--- params: worker
--- bytes:  the fields of an `Update`, for each attempt
--- reply:  for each update that was not applied, {its index from 0, 'refused'} if the attempt may not
---         write, or {index, 'gap', size} if it starts past the `size` bytes that Redis has
-local CONST, KEY = import 'schema'
-local call, params, report, guard, reply = import 'base'
+-- params: `FlushParams`
+-- bytes:  for each group of the journal entry, its readers and its records; then each `Update`'s fields
+-- reply:  a `FlushReply`, with its maps as flat lists; or 1 if it would be empty
+local CONST, KEY, PACK = import 'schema'
+local call, params, report, guard, reply, min_version = import 'base'
+local Publisher = import 'publisher'
+
+local journal, epoch_key = KEY.journal .. params.worker, KEY.epoch .. params.worker
+local last_record = 1 + 2 * (params.groups or 0)
+
+-- The token path: one fence, one write, and a message for each inbox. The records are not opened.
+-- XADD refuses an id that it has had, so a repeated call adds nothing.
+local function append_to_journal()
+  if call('GET', epoch_key) ~= params.epoch then return false end
+  local added = redis.pcall('XADD', journal, 'NOMKSTREAM', params.entry, unpack(ARGV, 2, last_record))
+  if type(added) ~= 'string' then return false end
+  for at = 2, last_record, 2 do
+    local records = ARGV[at + 1]
+    for inbox in string.gmatch(ARGV[at], '%S+') do
+      Publisher.add(KEY.inbox_channel .. inbox, PACK.Delivery {
+        job = '', attempt = '', offset = 0, data = records, head = nil, outcome = nil,
+      })
+    end
+  end
+  return true
+end
+
+-- Most calls return here. Redis defines a script's functions on every call, so the rest would triple their cost.
+local fenced_out = params.groups and not append_to_journal()
+if #ARGV == last_record and not (fenced_out or params.trim) then
+  Publisher.send()
+  return reply(1)
+end
+
 local Job = import 'jobs'
 local Output, grown = import 'output'
-local Publisher = import 'publisher'
 local RotatingHash = import 'rotating_hash'
+
+local unapplied, readers = {}, {}
+local function add_pair(list, key, value)
+  list[#list + 1], list[#list + 2] = key, value
+end
 
 local ended = {} -- { job, result, data } for each attempt that ends in this call
 
@@ -22,6 +54,7 @@ local function store_metadata(job, metadata, reaches_end)
     state.resume, state.needs, state.closing = metadata.resume, metadata.needs, metadata.closing
   end
   if metadata.model then state.model = metadata.model end
+  if metadata.compact and state.compact and job.size == 0 then job.compact = min_version >= CONST.COMPACT_VERSION end
   for _, checkpoint in ipairs(metadata.checkpoints or {}) do
     call('HSET', job.key, string.format('checkpoint:%d', checkpoint.start), cjson.encode(checkpoint))
   end
@@ -31,52 +64,66 @@ local function store_metadata(job, metadata, reaches_end)
   end
 end
 
--- Applies the update whose fields follow ARGV[at]. Returns nothing, or why it was not applied.
+local function store_output(job, at, head)
+  local offset, data = tonumber(ARGV[at + CONST.Update.offset]), ARGV[at + CONST.Update.data]
+  local token_ids, folds_to = ARGV[at + CONST.Update.token_ids], tonumber(ARGV[at + CONST.Update.folds_to])
+  if folds_to > 0 then return Output.store(job, folds_to, data, token_ids, true) end
+  Output.append(job, offset, data, token_ids, head)
+  if job.compact then add_pair(readers, job.attempt, job.readers) end
+end
+
+-- Applies the update whose fields follow ARGV[at]. If it cannot, returns REFUSED or the size of the output.
 local function apply(at)
   local id, attempt = ARGV[at + CONST.Update.job], ARGV[at + CONST.Update.attempt]
   local offset, data = tonumber(ARGV[at + CONST.Update.offset]), ARGV[at + CONST.Update.data]
-  local token_ids, metadata = ARGV[at + CONST.Update.token_ids], ARGV[at + CONST.Update.metadata]
+  local metadata = ARGV[at + CONST.Update.metadata]
   local job = metadata == '' and Job.peek(id) or Job.get(id)
   if not job and call('HEXISTS', KEY.running .. params.worker, id) == 1 then
     report(id, "the job's record is missing")
   end
-  if not job or job.attempt ~= attempt then return 'refused' end
-  if offset > job.size then return 'gap', job.size end
-  if metadata == '' then return Output.append(job, offset, data, token_ids) end
+  if not job or job.attempt ~= attempt then return CONST.REFUSED end
+  if offset > job.size then return job.size end
+  if metadata == '' then
+    store_output(job, at)
+    return nil
+  end
 
   local head, upstream_error = ARGV[at + CONST.Update.head], ARGV[at + CONST.Update.upstream_error]
   metadata = cjson.decode(metadata)
   metadata.head, metadata.upstream_error = head ~= '' and head or nil, upstream_error ~= '' and upstream_error or nil
-  if metadata.prefill and job.state.prefill ~= params.worker then return 'refused' end
+  if metadata.prefill and job.state.prefill ~= params.worker then return CONST.REFUSED end
   Job.count_attempt(job) -- Redis may have lost the attempt's start
   if not metadata.prefill then
     store_metadata(job, metadata, offset + #data >= job.size)
-    Output.append(job, offset, data, token_ids, metadata.head)
+    store_output(job, at, metadata.head)
   end
   Job.save(job)
   if metadata.kind then ended[#ended + 1] = { job, metadata, data } end
 end
 
-local unapplied, broken = {}, nil
-for at = 1, #ARGV - 1, CONST.Update.FIELDS do
-  local ok, verdict, size = pcall(apply, at)
+local broken
+for at = last_record, #ARGV - 1, CONST.Update.FIELDS do
+  local id, attempt = ARGV[at + CONST.Update.job], ARGV[at + CONST.Update.attempt]
+  local ok, verdict = pcall(apply, at)
   if not ok then
-    report(ARGV[at + CONST.Update.job], verdict)
-    verdict, broken = 'refused', broken or {}
-    broken[ARGV[at + CONST.Update.job]] = ARGV[at + CONST.Update.attempt]
+    report(id, verdict)
+    verdict, broken = CONST.REFUSED, broken or {}
+    broken[id] = attempt
   end
-  if verdict then unapplied[#unapplied + 1] = { (at - 1) / CONST.Update.FIELDS, verdict, size } end
+  if verdict then add_pair(unapplied, attempt, verdict) end
 end
+if params.trim then redis.pcall('XTRIM', journal, 'MINID', params.entry) end
 
--- Most calls end no attempt. They return here, since merely defining the dispatcher would double their cost.
-if #ended == 0 and not broken and not next(grown) then
+-- Calls that end no attempt return here, before the dispatcher is defined.
+if #ended == 0 and not (broken or fenced_out or next(grown)) then
   Job.write()
   Publisher.send()
-  return reply(unapplied)
+  return reply({ unapplied, readers })
 end
 
-local now = import 'clock'
+local now, stamp = import 'clock'
 local commit = import 'dispatch'
+local Journal = import 'journal'
 local Lifecycle = import 'lifecycle'
 local Quotas = import 'quotas'
 local Swapping = import 'swapping'
@@ -141,8 +188,28 @@ for id, attempt in pairs(broken or {}) do
   local job = Job.listed(id)
   if job and job.attempt == attempt then
     Job.count_attempt(job)
+    if job.compact then guard(nil, Journal.fold, job) end
     guard(id, end_attempt, job, { kind = 'failed', reason = "Redis could not apply its worker's update" })
   end
 end
 commit()
-return reply(unapplied)
+
+-- Starts a new epoch, and lists the readers of every attempt that may use the journal in it. The keys
+-- expire only in case no script is left to remove the worker.
+local function new_epoch()
+  local LIFETIME, epoch, running = 3600000, stamp(), call('HKEYS', KEY.running .. params.worker)
+  for _, id in ipairs(running) do
+    local job = Job.peek(id)
+    if job and job.compact then add_pair(readers, job.attempt, job.readers) end
+  end
+  if #running > 0 then
+    call('SET', epoch_key, epoch, 'PX', LIFETIME)
+    redis.pcall('XADD', journal, params.entry, '', '') -- creates the journal
+    call('PEXPIRE', journal, 2 * LIFETIME)
+  end
+  return epoch
+end
+
+if not fenced_out then return reply({ unapplied, readers }) end
+readers = {}
+return reply({ unapplied, readers, new_epoch() })

@@ -36,7 +36,7 @@ local function accept(id, spec_json, spec, body)
   local refusal = Quotas.refusal(spec)
   if refusal then return refusal end
 
-  local state = { phase = 'queued', submitted = now, attempts = 0, resume = 'restart' }
+  local state = { phase = 'queued', submitted = now, attempts = 0, resume = 'restart', compact = spec.streamed }
   state.callers = not spec.detached and { [id] = true } or nil
   local readers = spec.detached and '' or params.inbox
   local job = { id = id, key = KEY.job .. id, attempt = '', size = 0, readers = readers, spec = spec, state = state }

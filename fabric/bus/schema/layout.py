@@ -86,13 +86,15 @@ _JOB_FIELDS = {
     "attempt": HashField(
         "The token of the one attempt that may write: a stamp and 4 characters of its worker's id"
     ),
-    "size": HashField("Bytes of output"),
+    "size": HashField("Bytes of output in its stream. For a compact job it is 0 once the job has ended"),
+    "compact_size": HashField("That number, for a compact job: one whose output is in `compact_output`"),
     "readers": HashField("The inboxes that output is published to, with spaces between them"),
     "seen": HashField("When a reader was last heard from"),
     "head": HashField("The `Head` of the engine's reply, as MessagePack"),
     "handoff": HashField("What a pair's prefill worker passes to its decode worker"),
     "checkpoint:OFFSET": HashField("A compact copy of the output from that byte on", Checkpoint),
     "outcome": HashField("Once it has ended, its `JobResult`, as MessagePack"),
+    "compact_outcome": HashField("That, for a compact job. `outcome` then tells release 0.1.0 to upgrade"),
 }
 
 _CACHED_ON = {"HASH": HashField("The worker's id, followed by `+` if the prefix was a whole prompt")}
@@ -111,6 +113,8 @@ SHARD_KEYS = {
     "body": RedisKey("body:JOB", "string", "expires", "The request's body"),
     "output": RedisKey("out:JOB", "stream", "expires",
         "The output. An entry's id is the offset of its end. It holds ATTEMPT: bytes, and any token_ids"),
+    "compact_output": RedisKey("zout:JOB", "stream", "expires",
+        "The same for a compact job. The bytes of an entry with a `zstd` field are compressed"),
     "due": RedisKey("due", "zset", "while used",
         "The unfinished jobs, by when the sweep must next check each"),
     "kept": RedisKey("kept", "zset", "permanent",
@@ -152,6 +156,10 @@ SHARD_KEYS = {
         "The time of the worker's last heartbeat. Once this expires, the worker is dead"),
     "running": RedisKey("running:WORKER", "hash", "while used", "The worker's jobs",
         {"JOB": HashField("The attempt's token")}),
+    "journal": RedisKey("journal:WORKER", "stream", "expires",
+        "Its compact jobs' newest output. An entry is one flush, as READERS: records. See ../journal.py"),
+    "epoch": RedisKey("epoch:WORKER", "string", "expires",
+        "The fence of its journal. Deleted when it loses a compact job, or the readers of one change"),
     "free": RedisKey("free:ROLE", "zset", "while used",
         "The workers of a role with a free slot, the best first"),
     "preemptible_jobs": RedisKey("preemptible:WORKER", "zset", "while used",

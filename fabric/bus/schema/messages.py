@@ -1,5 +1,6 @@
 """What is published on the channels, and what passes between Python and the scripts."""
 
+import struct
 from typing import Any, Literal, NamedTuple
 
 from msgspec import Struct
@@ -19,6 +20,16 @@ READER_POLL = 2.0
 FETCH_OFFSET = -1
 """The offset of a delivery that was too large to publish. No reader is there, so each reads the stream."""
 
+REFUSED = -1
+"""In place of a size, in the reply to a flush: the attempt may no longer write."""
+
+JOURNAL_RECORD = struct.Struct("<20sQHII")
+"""What starts a record of a journal: its attempt, its offset, and the sizes of its base, its deltas and its
+token ids. The deltas and the ids follow. See ../journal.py."""
+
+JOURNAL_DELTA = struct.Struct("<HHH")
+"""What starts a delta: the sizes of the shared prefix, of the shared suffix, and of the bytes between."""
+
 
 class Submission(NamedTuple):
     job: str
@@ -37,7 +48,10 @@ Admission = Literal[
 
 
 class Delivery(Struct, array_like=True, gc=False):
-    """New output, or the end of a job, as published to an inbox."""
+    """New output, or the end of a job, as published to an inbox.
+
+    With an empty `job`, `data` holds journal records, for any number of jobs.
+    """
 
     job: str
     attempt: str
@@ -56,6 +70,8 @@ class Position(NamedTuple):
     offset: int
     budget: int
     describe: bool = False
+    behind: bool = False
+    """Whether it may have missed output, and so also needs what is only in the worker's journal."""
 
 
 class Leave(NamedTuple):
@@ -134,6 +150,8 @@ class FlushMetadata(Struct, omit_defaults=True):
     checkpoints: tuple[Checkpoint, ...] = ()
     response: tuple[str, str] | None = None
     """The id under which the engine keeps a Responses reply, and the engine's own id."""
+    compact: bool = False
+    """Sent with the job's first output, if that is SSE and so gains from being compact."""
     closing: str = ""
     """What a finished stream still lacks, for Redis to add should the worker die now."""
     prefill: bool = False
@@ -147,8 +165,38 @@ class FlushMetadata(Struct, omit_defaults=True):
     """The seconds that the engine asked to be left alone."""
 
 
-Update = tuple[str, str, int, bytes, bytes, bytes, bytes, bytes]
-"""One attempt's part of a flush. It is a plain tuple, since one is made for nearly every token."""
+class Update(NamedTuple):
+    """One attempt's part of a flush, for the job's own stream."""
 
-UPDATE_FIELDS = ("job", "attempt", "offset", "data", "token_ids", "metadata", "head", "upstream_error")
-"""The last four are usually empty. `metadata` is a `FlushMetadata` as JSON; the last two are MessagePack."""
+    job: str
+    attempt: str
+    offset: int
+    data: bytes
+    token_ids: bytes = b""
+    metadata: bytes = b""
+    """A `FlushMetadata`, as JSON."""
+    head: bytes = b""
+    """This and `upstream_error` are MessagePack."""
+    upstream_error: bytes = b""
+    folds_to: int = 0
+    """For output that readers have had from the journal: where it ends. `data` is then compressed."""
+
+
+class FlushParams(Struct, omit_defaults=True):
+    worker: str
+    epoch: str = ""
+    """With `entry`, the fence and the id of the journal entry that this flush adds."""
+    entry: int = 0
+    groups: int = 0
+    """How many sets of readers that entry has records for."""
+    trim: bool = False
+    """Whether its updates fold all that the journal has."""
+
+
+class FlushReply(NamedTuple):
+    unapplied: dict[str, int]
+    """By attempt: the size of the output that Redis has, if the update left a gap, or else REFUSED."""
+    readers: dict[str, bytes]
+    """The inboxes of each updated attempt that may use the journal. With an `epoch`, of all that may."""
+    epoch: str | None
+    """The worker's new epoch, if the journal entry was refused."""

@@ -137,6 +137,9 @@ class JobState(Progress, frozen=True, kw_only=True):
     awaits_prefill: bool = False
     """Whether the decode worker may start only once the prefill is done."""
 
+    compact: bool = False
+    """Whether it is streamed, and its submitter can read compact output."""
+
     # How its output could be resumed
     resume: Resume
     needs: Needs = ()

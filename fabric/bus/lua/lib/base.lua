@@ -44,4 +44,4 @@ local function reply(result)
   return errors and { CONST.WITH_ERRORS, errors, result or false } or result
 end
 
-return call, params, report, guard, reply, SHARD, BATCH, INLINE, key_prefix, settings_json, replication_id
+return call, params, report, guard, reply, SHARD, BATCH, INLINE, key_prefix, settings_json, replication_id, min_version

@@ -1,7 +1,8 @@
 -- Reads and writes jobs' hashes. A job is read at most once per call, and written back by `Job.write`.
 --
--- In Lua a job is { id, key, attempt, size, readers }, plus `spec` and `state` once `Job.get` has
--- decoded them. Two more fields last only for the call:
+-- In Lua a job is { id, key, attempt, size, readers, compact }, plus `spec` and `state` once `Job.get`
+-- has decoded them. Three more fields last only for the call:
+--   discarded  its output was dropped, so what the journal has of it is not wanted either
 --   expires    when its keys are to expire; 0 deletes them
 --   reporter   the worker that reported the attempt's end, and so needs no command to stop
 local KEY = import 'schema'
@@ -12,9 +13,13 @@ local jobs, unsaved = {}, {}
 
 local function load(id, ...)
   local key = KEY.job .. id
-  local fields = call('HMGET', key, 'attempt', 'size', 'readers', ...)
-  jobs[id] = fields[1] and { id = id, key = key, attempt = fields[1], size = tonumber(fields[2]), readers = fields[3] }
-  return jobs[id], fields[4], fields[5]
+  local fields = call('HMGET', key, 'attempt', 'size', 'compact_size', 'readers', ...)
+  local attempt, size, compact_size, readers, spec, state = unpack(fields)
+  jobs[id] = attempt and {
+    id = id, key = key, attempt = attempt, size = tonumber(compact_size or size), readers = readers,
+    compact = compact_size and true,
+  }
+  return jobs[id], spec, state
 end
 
 -- The job without its JSON, which is enough to append output. False if there is no such job.
@@ -61,13 +66,17 @@ function Job.count_attempt(job)
   unsaved[job] = true
 end
 
--- Sets the expiry of the job's three keys. At 0 they are deleted.
+function Job.stream(job)
+  return job.compact and KEY.compact_output .. job.id or KEY.output .. job.id
+end
+
+-- Sets the expiry of the job's keys. At 0 they are deleted.
 function Job.expire(id, at)
-  local key, output, body = KEY.job .. id, KEY.output .. id, KEY.body .. id
-  if at == 0 then return call('DEL', key, output, body) end
+  local key, body = KEY.job .. id, KEY.body .. id
+  if at == 0 then return call('DEL', key, body, KEY.output .. id, KEY.compact_output .. id) end
   at = string.format('%.0f', at)
   call('PEXPIREAT', key, at)
-  call('PEXPIREAT', output, at)
+  call('PEXPIREAT', Job.stream(Job.peek(id)), at)
   call('PEXPIREAT', body, at)
 end
 

@@ -3,11 +3,12 @@
 -- Only `assign` sets a job's attempt token and only `release` clears it. That is the fence: a write
 -- that names any other attempt changes nothing.
 local CONST, KEY, PACK = import 'schema'
-local call, replication_id = import 'base'
+local call, guard, replication_id = import 'base'
 local Affinity = import 'affinity'
 local now, stamp = import 'clock'
 local Ejection = import 'ejections'
 local Job = import 'jobs'
+local Journal = import 'journal'
 local Lane = import 'lanes'
 local Output = import 'output'
 local Pool = import 'pools'
@@ -84,6 +85,14 @@ function Lifecycle.end_prefill(job, handoff)
   Job.save(job)
 end
 
+-- Fences the attempt out of its worker's journal, and keeps what it wrote there if that is `wanted`.
+-- A worker that reports an attempt's end has seen to both.
+local function leave_journal(job, wanted)
+  if not job.compact or job.reporter == job.state.worker then return end
+  Journal.move_epoch(job)
+  if wanted and not job.discarded then guard(nil, Journal.fold, job) end
+end
+
 -- Frees the attempt's slots, and stops it on every worker but the one that reported its end.
 local function release(job)
   local state = job.state
@@ -109,8 +118,8 @@ function Lifecycle.finish(job, phase, code, reason, result)
     input_tokens = result.input_tokens or 0, output_tokens = result.output_tokens or 0,
     refusal = result.upstream_error,
   } })
-  call('HSET', job.key, 'outcome', outcome)
-  Output.publish(job, job.size, '', result.head, outcome)
+  if state.phase == 'running' then leave_journal(job, spec.keep > 0 or job.readers ~= '') end
+  Output.close(job, outcome, result.head)
 
   if state.phase == 'running' then
     release(job)
@@ -150,6 +159,7 @@ end
 -- `lost` says that its worker is gone, and so will not log the attempt itself.
 function Lifecycle.requeue(job, reason, blamed, lost)
   local state = job.state
+  leave_journal(job, true)
   state.failed_attempts = state.failed_attempts or {}
   table.insert(state.failed_attempts, {
     worker = state.worker_name, began = state.began / 1000, ended = now / 1000, reason = reason,

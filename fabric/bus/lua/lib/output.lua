@@ -29,32 +29,61 @@ function Output.publish(job, offset, data, head, outcome)
   end
 end
 
--- Appends what is new in `data`. It starts at `offset`, which must not be past the output's end.
-function Output.append(job, offset, data, token_ids, head)
-  local stop, stream = offset + #data, KEY.output .. job.id
-  if stop <= job.size then return end
-  if offset < job.size then data = string.sub(data, job.size - offset + 1) end
-  if token_ids == '' then
-    call('XADD', stream, string.format('%d-0', stop), job.attempt, data)
+-- Adds an entry that ends at `stop`, unless the stream is that long already. Returns whether it did.
+function Output.store(job, stop, data, token_ids, compressed)
+  if stop <= job.size then return false end
+  local stream, size = Job.stream(job), string.format('%d', stop)
+  if compressed then
+    call('XADD', stream, size .. '-0', job.attempt, data, 'token_ids', token_ids, 'zstd', '')
+  elseif token_ids == '' then
+    call('XADD', stream, size .. '-0', job.attempt, data)
   else
-    call('XADD', stream, string.format('%d-0', stop), job.attempt, data, 'token_ids', token_ids)
+    call('XADD', stream, size .. '-0', job.attempt, data, 'token_ids', token_ids)
   end
-  call('HSET', job.key, 'size', string.format('%d', stop))
+  if job.compact then
+    call('HSET', job.key, 'size', size, 'compact_size', size)
+  else
+    call('HSET', job.key, 'size', size)
+  end
   if job.size == 0 then call('PEXPIREAT', stream, Job.fallback_expiry(Job.get(job.id))) end
-  Output.publish(job, job.size, data, head)
-  if stop % CHARGE_STEP < #data then grown[job] = true end
+  if stop % CHARGE_STEP < stop - job.size then grown[job] = true end
   job.size = stop
+  return true
+end
+
+-- Stores and publishes what is new in `data`. It starts at `offset`, which must not be past the output's end.
+function Output.append(job, offset, data, token_ids, head)
+  local start, stop = job.size, offset + #data
+  if offset < start then data = string.sub(data, start - offset + 1) end
+  if Output.store(job, stop, data, token_ids) then Output.publish(job, start, data, head) end
+end
+
+-- Stores and publishes a job's packed `JobResult`. Release 0.1.0 cannot read a compact job, and would wait
+-- for its output for ever. So the fields that it knows show a job with no output and an error.
+function Output.close(job, outcome, head)
+  if job.compact then
+    call('HSET', job.key, 'compact_outcome', outcome, 'size', '0', 'outcome', table.concat({ PACK.JobResult {
+      state = 'failed', code = 'stream_interrupted', reason = 'Upgrade inference-fabric to read this job.',
+      model = '', worker = '', provider = '', attempts = 0, waited = 0, input_tokens = 0, output_tokens = 0,
+      refusal = nil,
+    } }))
+  else
+    call('HSET', job.key, 'outcome', outcome)
+  end
+  Output.publish(job, job.size, '', head, outcome)
 end
 
 function Output.clear(job)
   job.size = 0
-  call('DEL', KEY.output .. job.id)
+  call('DEL', Job.stream(job))
   call('HSET', job.key, 'size', 0)
+  if job.compact then call('HSET', job.key, 'compact_size', 0) end
 end
 
 -- Frees the output of a job that will not be resumed, and its checkpoints.
 function Output.discard(job)
   Output.clear(job)
+  job.discarded = true
   for _, field in ipairs(call('HKEYS', job.key)) do
     if string.find(field, '^checkpoint:') then call('HDEL', job.key, field) end
   end

@@ -1,6 +1,7 @@
 -- A job's readers: the inboxes that its output is published to.
 local KEY = import 'schema'
 local call = import 'base'
+local Journal = import 'journal'
 local Publisher = import 'publisher'
 
 -- Adds or removes one reader. Any others that are no longer subscribed are dropped with the change.
@@ -12,6 +13,7 @@ local function set_reader(job, inbox, reading)
   end
   job.readers = table.concat(readers, ' ')
   call('HSET', job.key, 'readers', job.readers)
+  if job.compact and job.attempt ~= '' then Journal.move_epoch(job) end
 end
 
 return set_reader

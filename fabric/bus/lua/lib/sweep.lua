@@ -1,6 +1,6 @@
 -- The sweep: fails over the jobs of dead workers, ends overdue jobs, and deletes what is no longer used.
 -- It keeps its own state in the shard's hash.
-local KEY = import 'schema'
+local CONST, KEY = import 'schema'
 local call, report, guard, SHARD, BATCH = import 'base'
 local audit = import 'audit'
 local now = import 'clock'
@@ -28,7 +28,7 @@ function Sweep.remove_worker(worker, budget, take)
   Worker.rerank(worker)
   if worker.running == 0 then
     Pool.register(worker.id, nil)
-    call('DEL', KEY.heartbeat .. worker.id)
+    call('DEL', KEY.heartbeat .. worker.id, KEY.journal .. worker.id, KEY.epoch .. worker.id)
     call('HDEL', KEY.profiles, worker.id)
     Worker.put(worker.id, false)
   end
@@ -123,6 +123,8 @@ function Sweep.run()
     unpack(call('HMGET', SHARD, 'swept', 'replication', 'grace', 'beaten', 'behind'))
   local swept = tonumber(last) or now - INTERVAL
   if math.abs(now - swept) < INTERVAL and not was_behind then return false end
+  -- No older release has used a shard that was never swept, so it starts with the newest format.
+  if not last then call('HSETNX', SHARD, 'min_version', CONST.COMPACT_VERSION) end
   grace = update_grace(swept, replication or '', tonumber(grace) or 0, last and tonumber(heartbeat_lifetime))
   local budget = now < grace and BATCH or fail_over_dead_workers(BATCH)
   local behind = budget == 0 or end_overdue_jobs(budget, grace) == 0

@@ -5,9 +5,9 @@ import re
 import msgspec
 import pytest
 
-from fabric.bus import linker, producer
+from fabric.bus import consumer, linker, producer
 from fabric.bus.api_keys import ApiKey, ApiKeys
-from fabric.bus.schema import FlushMetadata
+from fabric.bus.schema import FlushMetadata, FlushParams
 from fabric.bus.schema.layout import GATEWAY_KEYS, SHARD_KEYS
 from fabric.jobs import Checkpoint, ModelIdentity
 from tests.support.stage import submission
@@ -24,7 +24,7 @@ async def test_a_busy_shard_holds_what_the_schema_lists_and_nothing_else(rig, st
     await stage.submit(model="pd")
     await stage.submit(model="unserved", queue_timeout=60)
     await stage.caller.cancel(await stage.submit(model="idle"))
-    await worker.end(await stage.submit(), "crashed")
+    await worker.write(await stage.submit(), kind="crashed")
     job = submission(preemptible=True, session="s", idempotency_key="k")
     job = job._replace(spec=msgspec.structs.replace(job.spec, quota="q", quota_limit=1))
     await producer.submit(shard, "", [job])
@@ -34,8 +34,10 @@ async def test_a_busy_shard_holds_what_the_schema_lists_and_nothing_else(rig, st
         model=ModelIdentity("base", "tokenizer"),
         checkpoints=(Checkpoint(0, 4, "text", 1, None),),
         response=("resp_1", "engine"),
+        compact=True,
     )
     assert await worker.flush(job.job, (await worker.jobs())[job.job], 0, b"text", metadata) is None
+    assert (await consumer.flush(shard, FlushParams(worker.id, "stale", 1), [], {b"": [b""]})).epoch
 
     assert await unlisted(shard.link, shard.prefix, check_types=True) == []
     names = [

@@ -4,11 +4,10 @@ import asyncio
 
 import pytest
 
-from fabric.bus.schema import Update
 from fabric.bus import consumer, producer
 from fabric.bus.batcher import MAX_ITEMS
 from fabric.bus.keys import new_job_id
-from fabric.bus.schema import FlushMetadata
+from fabric.bus.schema import FlushMetadata, Update
 from fabric.bus.shard import encode
 from tests.support import eventually
 from tests.support.stage import Stage, submission

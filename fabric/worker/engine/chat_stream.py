@@ -11,6 +11,7 @@ from fabric.jobs import AttemptResult, Needs
 from fabric.protocol import sse
 from fabric.protocol.chat import ChatChunk, parse_chunk
 from fabric.protocol.json import dumps, loads
+from fabric.protocol.template import EventTemplate
 from fabric.worker.engine import faults
 from fabric.worker.engine.output import OutputBuffer
 from fabric.worker.engine.providers import ABORT_REASONS
@@ -64,13 +65,25 @@ class ChatStreamReader(EventReader):
         self._output, self._progress, self._stitcher, self._token_ids = output, progress, stitcher, token_ids
         self._hold, self._holding = hold, False
         self._done = b""
+        # Most events are the last one with other text. They are recognised by that, and not parsed.
+        self._template: EventTemplate | None = None
+        self._template_has_ids = False
         output.set_trailer(progress.trailer)
 
     def take(self, event: bytes) -> bool:
         has_ids = False
         if ids := self._token_ids:
             event, has_ids = ids.take(event)
-        payload = sse.payload(event)
+        if self._template and has_ids == self._template_has_ids:
+            piece = self._template.text_of(event)
+            if piece and self._progress.add_piece(piece):
+                self.last_output = monotonic()
+                return self._emit(event, 1)
+        self._template = None
+        return self._parse(event, has_ids)
+
+    def _parse(self, event: bytes, has_ids: bool) -> bool:
+        ids, payload = self._token_ids, sse.payload(event)
         if payload is None or (len(payload) < 9 and payload.strip() == sse.DONE):
             return self._take_other(event, payload)
         try:
@@ -92,7 +105,14 @@ class ChatStreamReader(EventReader):
             return False
         if self._stitcher:
             return self._stitch(self._stitcher, payload)
-        tokens = self._progress.add(chunk, payload)
+        progress = self._progress
+        if (piece := progress.piece_in(chunk)) and progress.add_piece(piece):
+            tokens = 1
+            if not any(choice.logprobs for choice in chunk.choices or ()):  # those differ every time
+                self._template = EventTemplate.around(event, progress.steady_field, piece)
+                self._template_has_ids = has_ids
+        else:
+            tokens = progress.add(chunk, payload)
         if tokens or self.last_output:
             self.last_output = monotonic()
         return self._emit(event, tokens)

@@ -79,25 +79,32 @@ class ChatProgress:
         self._first = b"{}"
         self._first_checkpointed = False
         # The fast path: until this many tokens, one more piece under this field changes only the count.
-        self._steady_until, self._steady_field, self._steady_pieces = 0, "content", self.text.pieces
+        self._steady_until, self.steady_field, self._steady_pieces = 0, "content", self.text.pieces
 
     @property
     def continuable(self) -> bool:
         return self.plain or bool(self.needs)
 
+    def piece_in(self, chunk: ChatChunk) -> str | None:
+        """The chunk's text, if it has nothing else and goes on in `steady_field`."""
+        if not (self._steady_until and chunk.choices and len(chunk.choices) == 1) or chunk.usage:
+            return None
+        choice = chunk.choices[0]
+        alone = choice.delta and len(choice.delta) == 1 and not choice.finish_reason
+        piece = choice.parts.get(self.steady_field) if alone else None
+        return piece if isinstance(piece, str) else None
+
+    def add_piece(self, piece: str) -> bool:
+        """Takes a token that goes on in `steady_field`, unless it is the last and so needs `add`."""
+        if self.tokens + 1 >= self._steady_until:
+            return False
+        self._steady_pieces.append(piece)
+        self.tokens += 1
+        return True
+
     def add(self, chunk: ChatChunk, payload: bytes) -> int:
         """Takes the next chunk, and returns how many of its choices have output."""
         choices = chunk.choices or ()
-        if self.tokens + 1 < self._steady_until and len(choices) == 1 and not chunk.usage:
-            choice = choices[0]
-            delta = choice.delta
-            if delta and len(delta) == 1 and not choice.finish_reason:
-                piece = delta.get(self._steady_field)
-                if piece and type(piece) is str:
-                    self._steady_pieces.append(piece)
-                    self.tokens += 1
-                    return 1
-
         if choices and not (self.open or self.ended):
             self._first = payload
         events = sum(map(self._add_choice, choices))
@@ -134,9 +141,9 @@ class ChatProgress:
             self.needs = needs_of(params, self._body, reasoning=phase[0], text=phase[1])
             self._phase = phase
         if self.text.begun:
-            self._steady_field, self._steady_pieces = "content", self.text.pieces
+            self.steady_field, self._steady_pieces = "content", self.text.pieces
         elif self.reasoning.begun:
-            self._steady_field, self._steady_pieces = self.reasoning_fields[0], self.reasoning.pieces
+            self.steady_field, self._steady_pieces = self.reasoning_fields[0], self.reasoning.pieces
         self._steady_until = limit if params.choices == 1 and any(phase) else 0
 
     def close(self) -> bool:

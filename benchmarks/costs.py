@@ -5,28 +5,24 @@ the more streams a worker has: it is measured at two sizes, and the dearer one g
 """
 
 import asyncio
+import math
 import time
 
 from benchmarks.load import Crowd
-from benchmarks.rig import bench, flags, header, row, verdict
+from benchmarks.rig import bench, flags, header, redis_counters, row, verdict
 from fabric import service
 from fabric.bench.targets import fabric_target
 from fabric.worker import Worker, WorkerSettings
 
 PACE, TOKENS = 0.02, 250
-GPUS = 1000
+FLEETS = (10, 50, 100, 1000)
 
 
 async def load_on(redis, seconds):
-    """Cores that Redis uses, by its own count, which is finer than the system's."""
-
-    def used():
-        info = redis.client.info("cpu")
-        return info["used_cpu_user"] + info["used_cpu_sys"]
-
-    before, began = used(), time.perf_counter()
+    """Cores that Redis uses."""
+    before, began = redis_counters(redis)[0], time.perf_counter()
     await asyncio.sleep(seconds)
-    return (used() - before) / (time.perf_counter() - began)
+    return (redis_counters(redis)[0] - before) / (time.perf_counter() - began)
 
 
 async def per_worker(args):
@@ -75,11 +71,11 @@ async def main(args):
         token = max(token, cost)
 
     rate = args.streams[0] / PACE
-    needed = GPUS * (worker + rate * token + rate / TOKENS * job)
-    print(
-        f"\n{GPUS:,} GPUs, each with a worker and {rate:,.0f} tokens/s in answers of {TOKENS},"
-        f" would keep {needed:.1f} Redis cores busy."
-    )
+    per_gpu = worker + rate * token + rate / TOKENS * job
+    print(f"\nBy arithmetic, with a worker and {rate:,.0f} tokens/s for each GPU, in answers of {TOKENS}:")
+    header("GPUs", "Redis cores kept busy", "shards, each at half load")
+    for gpus in FLEETS:
+        row(f"{gpus:,}", f"{gpus * per_gpu:.1f}", math.ceil(2 * gpus * per_gpu))
 
 
 if __name__ == "__main__":

@@ -15,12 +15,13 @@ from fabric.protocol.routes import CHAT
 from fabric.testing import read
 
 API_KEY = "sk-benchmark"  # LiteLLM wants one, and the others ignore it
-_CONTENT = re.compile(r'"content": ?"([^"]+)"')
+_TOGETHER = 0.0001
+_CONTENT = re.compile(r'"(?:content|reasoning)": ?"([^"]+)"')
 
 
-def is_whole(text, tokens):
+def is_whole(text, tokens, reasoning=""):
     try:
-        return read(text).tokens == tokens
+        return read(text, reasoning).tokens == tokens
     except ValueError:
         return False
 
@@ -33,6 +34,8 @@ class Window:
     tokens: int = 0
     answers: int = 0
     first_tokens: list[float] = field(default_factory=list)
+    gaps: list[float] = field(default_factory=list)
+    """Seconds between two arrivals of one stream's tokens. Tokens that come together are one arrival."""
     cpu: dict[str, float] = field(default_factory=dict)
 
     @property
@@ -50,7 +53,9 @@ class Crowd:
     They join over `ramp` seconds. With that as long as one answer, their answers end evenly spread.
     """
 
-    def __init__(self, target, callers, tokens, ramp=0.2):
+    def __init__(self, target, callers, tokens, ramp=0.2, reasoning=0):
+        """`reasoning` is how many of an answer's tokens are that."""
+        self._reasoning = reasoning
         self._target, self._size, self._tokens, self._ramp = target, callers, tokens, ramp
         self._window = Window()
         self.whole = self.broken = 0
@@ -93,11 +98,16 @@ class Crowd:
                 await asyncio.sleep(0.1)
 
     async def _ask(self, question):
-        texts, began = [], perf_counter()
+        texts, last = [], perf_counter()
 
         def on_output(text):
+            nonlocal last
+            now = perf_counter()
             if not texts:
-                self._window.first_tokens.append(perf_counter() - began)
+                self._window.first_tokens.append(now - last)
+            elif now - last > _TOGETHER:
+                self._window.gaps.append(now - last)
+            last = now
             texts.append(text)
             self._window.tokens += 1
 
@@ -105,7 +115,7 @@ class Crowd:
             await self._target.ask(question, self._tokens, on_output)
         except FabricError:
             return False
-        return is_whole("".join(texts), self._tokens)
+        return is_whole("".join(texts[self._reasoning :]), self._tokens, "".join(texts[: self._reasoning]))
 
 
 class _Connection(asyncio.Protocol):
@@ -143,11 +153,11 @@ class Wire:
     """A `fabric.bench` target for a loopback port. It parses only enough to find a simulated engine's
     tokens, and leaves it to them to show whether an answer is whole."""
 
-    def __init__(self, port):
+    def __init__(self, port, key=API_KEY):
         self._port, self._idle = port, []
         self._head = (
             f"POST {CHAT} HTTP/1.1\r\nHost: 127.0.0.1:{port}\r\n"
-            f"Authorization: Bearer {API_KEY}\r\nContent-Type: application/json\r\n"
+            f"Authorization: Bearer {key}\r\nContent-Type: application/json\r\n"
         ).encode()
 
     def __enter__(self):

@@ -6,6 +6,7 @@ import os
 import platform
 import re
 import sys
+import tarfile
 import tempfile
 from pathlib import Path
 
@@ -15,6 +16,8 @@ from tests.support.rig import Rig
 
 ROOT = Path(__file__).parent.parent
 MB = 1e6
+RELEASE = "0.1.0"
+AOF = ("--appendonly", "yes", "--auto-aof-rewrite-percentage", 0)
 
 
 def flags(description, **defaults):
@@ -40,9 +43,17 @@ class Bench(Rig):
     def engine(self, **settings):
         return super().engine(process=True, **settings)
 
-    def serve(self, engine, *flags):
+    def serve(self, engine, *flags, env=None):
         """A worker that uses all the engine's slots."""
-        return self.worker(engine, "--capacity", engine.settings.slots, *flags)
+        return self.worker(engine, "--capacity", engine.settings.slots, *flags, env=env)
+
+    def version(self, name):
+        """The environment in which `fabric` is a recorded release, or with "today" this checkout."""
+        if name == "today":
+            return {}
+        with tarfile.open(ROOT / "tests/upgrade/releases" / name / "package.tar.xz") as tar:
+            tar.extractall(self.folder / name, filter="data")
+        return {"PYTHONPATH": str(self.folder / name)}
 
 
 @contextlib.contextmanager
@@ -66,6 +77,13 @@ def _family(process):
 def cpu(process):
     """Seconds used so far, user and system."""
     return sum(times.user + times.system for times in (p.cpu_times() for p in _family(process)))
+
+
+def redis_counters(redis):
+    """Its CPU seconds, by its own count, which is finer than the system's; then AOF and network bytes."""
+    info = redis.client.info("all")
+    network = info["total_net_input_bytes"] + info["total_net_output_bytes"]
+    return info["used_cpu_user"] + info["used_cpu_sys"], info.get("aof_current_size", 0), network
 
 
 def memory(process):

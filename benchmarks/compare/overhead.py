@@ -22,6 +22,7 @@ class Overhead(NamedTuple):
     requests: float
     tokens: float
     cost: float
+    gap: float
 
 
 def can_short_answers(engine):
@@ -44,19 +45,20 @@ async def measure(name, args):
             async with Crowd(system.wire, args.streams, TOKENS, ramp=TOKENS * PACE) as crowd:
                 long = await crowd.watch(args.seconds, **system.processes)
     first_token = statistics.median(idle.first_tokens) * 1000
-    return Overhead(first_token, short.answers / short.seconds, long.rate, long.cost())
+    gap = statistics.quantiles(long.gaps, n=10)[-1] * 1000
+    return Overhead(first_token, short.answers / short.seconds, long.rate, long.cost(), gap)
 
 
 async def run(args):
     header(
-        "overhead", "idle first token ms", "requests/s", f"tokens/s, {args.streams} streams", "CPU µs/token"
+        "overhead", "idle first token ms", "requests/s", f"tokens/s, {args.streams} streams", "CPU µs/token", "p90 gap ms"
     )
     names, results = ["direct", *args.systems], {}
     rounds = [{name: await measure(name, args) for name in names} for _ in range(args.rounds)]
     for name in names:
         columns = zip(*(each[name] for each in rounds), strict=True)
         got = results[name] = Overhead(*map(statistics.median, columns))
-        row(name, f"{got.first_token:.2f}", f"{got.requests:,.0f}", f"{got.tokens:,.0f}", f"{got.cost:,.0f}")
+        row(name, f"{got.first_token:.2f}", f"{got.requests:,.0f}", f"{got.tokens:,.0f}", f"{got.cost:,.0f}", f"{got.gap:.0f}")
 
     del results["direct"]
     titles = (
@@ -75,8 +77,9 @@ async def run(args):
         return []
     ratio = Overhead(*(a / b for a, b in zip(results["fabric"], results["vllm-router"], strict=True)))
     return [
-        (f"CPU per token is {ratio.cost:.2f} times vllm-router's (bar 2.5)", ratio.cost <= 2.5),
+        (f"CPU per token is {ratio.cost:.2f} times vllm-router's (bar 2)", ratio.cost <= 2),
+        (f"the p90 gap between tokens is {ratio.gap:.2f} times its (bar 1.5)", ratio.gap <= 1.5),
         (f"tokens/s are {ratio.tokens:.2f} of its (bar 0.98)", ratio.tokens >= 0.98),
-        (f"requests/s are {ratio.requests:.2f} of its (bar 0.25)", ratio.requests >= 0.25),
-        (f"idle time to first token is {ratio.first_token:.1f} times its (bar 6)", ratio.first_token <= 6),
+        (f"requests/s are {ratio.requests:.2f} of its (bar 0.3)", ratio.requests >= 0.3),
+        (f"idle time to first token is {ratio.first_token:.1f} times its (bar 5)", ratio.first_token <= 5),
     ]

@@ -46,7 +46,7 @@ async def measure(name, jobs, tenants, workers, misfits, args):
                 )
                 refill = producer.submit(stage.shard, "", [job_of(chance.randrange(fitting))])
                 submits.append(await microseconds(redis, refill))
-            [model] = (await stage.caller.fleet()).models
+            [model] = (await stage.session.fleet()).models
     assert (model.queued, model.running) == (jobs, workers), model
     costs = statistics.median(dispatches), statistics.median(submits)
     row(name, f"{jobs:,}", f"{tenants:,}", workers, *(f"{cost:.0f}" for cost in costs))

@@ -167,7 +167,7 @@ class AttemptResult(Struct, frozen=True):
     ]
     reason: str = ""
     """For people, and for logs: it never quotes a prompt or an engine's reply."""
-    refusal: UpstreamError | None = None
+    upstream_error: UpstreamError | None = None
     input_tokens: int = 0
     output_tokens: int = 0
 
@@ -193,21 +193,21 @@ class JobResult(Struct, frozen=True, array_like=True):
     """Seconds from submit to the first assignment."""
     input_tokens: int
     output_tokens: int
-    refusal: UpstreamError | None
+    upstream_error: UpstreamError | None
 
     def error(self, job_id: str) -> FabricError | None:
         """The error that a reader of this job gets, if any."""
         if self.state == "done":
             return None
-        if self.code == EngineError.code and (refusal := self.refusal):
-            said = refusal.body[:500].decode(errors="replace").strip()
+        if self.code == EngineError.code and (upstream_error := self.upstream_error):
+            said = upstream_error.body[:500].decode(errors="replace").strip()
             return EngineError(
                 f"{self.reason}: {said}" if said else self.reason,
                 job_id=job_id,
-                status=refusal.status,
-                body=refusal.body,
-                content_type=refusal.content_type,
-                retry_after=refusal.retry_after or None,
+                status=upstream_error.status,
+                body=upstream_error.body,
+                content_type=upstream_error.content_type,
+                retry_after=upstream_error.retry_after or None,
             )
         return _ERRORS[self.code](self.reason, job_id=job_id)
 

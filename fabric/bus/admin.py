@@ -15,8 +15,6 @@ from fabric.fleet import Outage, PoolStatus, ShardSettings, ShardStatus, WorkerS
 
 _CATALOG, _SNAPSHOT, _DRAIN, _CONFIGURE = map(Script, ("catalog", "snapshot", "drain", "configure"))
 
-Known = ModelRecord
-
 
 async def catalog(shard: Shard) -> tuple[dict[str, ModelRecord], list[int]]:
     """The models that the shard knows and, from shard 0, the other shards."""
@@ -35,11 +33,11 @@ async def unlist_if_retired(bus: Bus, number: int) -> None:
     A worker that joins it later lists it again.
     """
     shard, first = bus.shard(number), bus.shard(0)
-    if not await shard.link.call("EXISTS", *map(shard.key, ("workers", "models", "due", "kept"))):
-        await first.link.call("SREM", first.key("shards"), number)
+    if not await shard.pool.call("EXISTS", *map(shard.key, ("workers", "models", "due", "kept"))):
+        await first.pool.call("SREM", first.key("shards"), number)
 
 
-async def survey(shard: Shard) -> tuple[ShardStatus, list[WorkerStatus]]:
+async def snapshot(shard: Shard) -> tuple[ShardStatus, list[WorkerStatus]]:
     """A snapshot of the shard and its live workers."""
     stored_workers, stored_pools, shard_hash, info = await shard.run(_SNAPSHOT, {})
     server = dict(line.split(":", 1) for line in info.decode().splitlines() if ":" in line)

@@ -87,29 +87,29 @@ class ApiKeys:
         key.check()
         secret = f"fk-{secrets.token_urlsafe(32)}"
         args = (key.name, digest(secret), msgspec.json.encode(key), secrets.token_hex(32))
-        if await self._bus.link(_TAG).run(_CREATE, [self._table], args) == b"name_taken":
+        if await self._bus.pool(_TAG).run(_CREATE, [self._table], args) == b"name_taken":
             raise InvalidRequest(f"There is a key named {key.name!r}. Revoke it, or choose another name")
         return secret
 
     async def revoke(self, name: str) -> None:
         keys, args = [self._table, self._receipt()], (name, _REVOKE_RECEIPT_MS)
-        if not name.isprintable() or await self._bus.link(_TAG).run(_REVOKE, keys, args) == b"unknown":
+        if not name.isprintable() or await self._bus.pool(_TAG).run(_REVOKE, keys, args) == b"unknown":
             raise InvalidRequest(f"There is no key named {name!r}. `fabric keys list` shows them")
 
     async def all(self) -> list[ApiKey]:
-        table = await self._bus.link(_TAG).call("HGETALL", self._table)
+        table = await self._bus.pool(_TAG).call("HGETALL", self._table)
         rows = zip(table[::2], table[1::2], strict=True)
         keys = (msgspec.json.decode(row, type=ApiKey) for field, row in rows if field.startswith(b"key:"))
         return sorted(keys, key=lambda key: key.name)
 
     async def find(self, secret: str) -> Lookup:
-        salt, row = await self._bus.link(_TAG).call("HMGET", self._table, "salt", f"key:{digest(secret)}")
+        salt, row = await self._bus.pool(_TAG).call("HMGET", self._table, "salt", f"key:{digest(secret)}")
         return Lookup(salt, msgspec.json.decode(row, type=ApiKey) if row else None)
 
     async def spend(self, name: str, limit: int, window: float = 60) -> float:
         """Counts one request and returns 0, or else the seconds until the key may make another."""
         keys = [self._key("recent", name), self._receipt()]
-        wait: int = await self._bus.link(_TAG).run(_SPEND, keys, [limit, round(window * 1000)])
+        wait: int = await self._bus.pool(_TAG).run(_SPEND, keys, [limit, round(window * 1000)])
         return wait / 1000
 
     def _receipt(self) -> str:

@@ -18,7 +18,7 @@ class Bus:
         self._pools: dict[str, RedisPool] = {}
         self._shards: dict[int, Shard] = {}
 
-    def link(self, tag: str) -> RedisPool:
+    def pool(self, tag: str) -> RedisPool:
         """The connection pool for the keys with this hash tag. Outside a Cluster, all tags share one."""
         tag = tag if self.address.kind == "cluster" else shard_tag(0)
         if tag not in self._pools:
@@ -30,13 +30,13 @@ class Bus:
             if not 0 <= number < MAX_SHARDS:
                 raise InvalidRequest(f"A shard's number is from 0 to {MAX_SHARDS - 1}.")
             tag = shard_tag(number)
-            self._shards[number] = Shard(number, f"{self.prefix}{tag}:", self.link(tag))
+            self._shards[number] = Shard(number, f"{self.prefix}{tag}:", self.pool(tag))
         return self._shards[number]
 
     async def announce(self, number: int) -> None:
         """Lists a shard in shard 0, where clients look for the others."""
         first = self.shard(0)
-        await first.link.call("SADD", f"{first.prefix}shards", number)
+        await first.pool.call("SADD", f"{first.prefix}shards", number)
 
     async def aclose(self) -> None:
         for pool in self._pools.values():

@@ -21,7 +21,7 @@ _HEARTBEAT, _START, _FLUSH, _DEPART = map(Script, ("heartbeat", "start", "flush"
 _PAGE = 1 << 19
 _ALL_APPLIED = FlushReply({}, {}, None)
 
-orders = msgspec.msgpack.Decoder(list[Command]).decode
+commands = msgspec.msgpack.Decoder(list[Command]).decode
 _checkpoint = msgspec.json.Decoder(Checkpoint).decode
 _attempt_info = msgspec.json.Decoder(AttemptInfo).decode
 
@@ -72,7 +72,7 @@ async def delivered(shard: Shard, job: str, info: AttemptInfo) -> Delivered | No
     """What earlier attempts wrote, or None if it is gone. It may be large, so no script reads it."""
     if not info.base or info.resume == "restart":  # a prefill's progress events are no part of the answer
         return Delivered()
-    record = await shard.link.call("HGETALL", shard.key("job", job), expect=info.base // 16)
+    record = await shard.pool.call("HGETALL", shard.key("job", job), expect=info.base // 16)
     fields = dict(zip(record[::2], record[1::2], strict=True))
     checkpoints, offset = list[Checkpoint](), 0
     while (stored := fields.get(b"checkpoint:%d" % offset)) and offset < info.base:
@@ -85,7 +85,7 @@ async def delivered(shard: Shard, job: str, info: AttemptInfo) -> Delivered | No
         # An entry's id is the offset of its end, so a single entry may reach past the page.
         page = ("XRANGE", stream, offset + 1, min(offset + _PAGE, info.base))
         one = ("XRANGE", stream, offset + 1, "+", "COUNT", 1)
-        entries = await shard.link.call(*page, expect=_PAGE) or await shard.link.call(*one, expect=_PAGE)
+        entries = await shard.pool.call(*page, expect=_PAGE) or await shard.pool.call(*one, expect=_PAGE)
         if not entries:
             return None
         for entry in read_entries(entries, offset):

@@ -13,7 +13,7 @@ from fabric.bus.shard import Shard
 async def server_version(shard: Shard) -> str | None:
     """Such as `Valkey 9.0.1`, or None if INFO is not allowed."""
     try:
-        text: bytes = await shard.link.call("INFO", "server")
+        text: bytes = await shard.pool.call("INFO", "server")
     except BusRefused:
         return None
     info = dict(line.split(":", 1) for line in text.decode(errors="replace").splitlines() if ":" in line)
@@ -29,14 +29,14 @@ async def round_trip(shard: Shard) -> float:
     times = []
     for _ in range(3):
         began = time.perf_counter()
-        await shard.link.call("EXISTS", f"{shard.prefix}shard")
+        await shard.pool.call("EXISTS", f"{shard.prefix}shard")
         times.append(time.perf_counter() - began)
     return min(times)
 
 
 async def check_pubsub(shard: Shard) -> None:
     """Raises unless sharded Pub/Sub counts a subscriber and delivers to it."""
-    pool, channel = shard.link, f"{shard.prefix}inbox:doctor-{secrets.token_hex(8)}"
+    pool, channel = shard.pool, f"{shard.prefix}inbox:doctor-{secrets.token_hex(8)}"
     replies = asyncio.Queue[object]()
 
     def receive(reply: object) -> bool:

@@ -9,7 +9,7 @@ import msgspec
 
 from fabric.bus.batcher import MAX_ITEMS
 from fabric.bus.entries import read_entries
-from fabric.bus.schema import Admission, Delivery, Position, Progress, ReadResult, Spec, Submission
+from fabric.bus.schema import Admission, Delivery, JobProgress, Position, ReadResult, Spec, Submission
 from fabric.bus.scripts import Script
 from fabric.bus.shard import Shard, encode
 from fabric.errors import FabricError
@@ -28,7 +28,7 @@ _outcome = msgspec.msgpack.Decoder(JobResult).decode
 class Record(NamedTuple):
     job: str
     spec: Spec
-    progress: Progress
+    progress: JobProgress
     waiting_for: str | None
 
 
@@ -124,7 +124,7 @@ async def search(
 
 async def has_key(shard: Shard, idempotency_hash: str) -> bool:
     """Whether an idempotency key stands for a job of this shard."""
-    return bool(await shard.link.call("EXISTS", shard.key("idempotency", idempotency_hash)))
+    return bool(await shard.pool.call("EXISTS", shard.key("idempotency", idempotency_hash)))
 
 
 async def engine_of_response(shard: Shard, response: str) -> str | None:
@@ -134,5 +134,5 @@ async def engine_of_response(shard: Shard, response: str) -> str | None:
 
 
 def _record(job: bytes, spec: bytes, state: bytes, waiting_for: bytes | None) -> Record:
-    progress = msgspec.json.decode(state, type=Progress)
+    progress = msgspec.json.decode(state, type=JobProgress)
     return Record(job.decode(), decode_spec(spec), progress, waiting_for.decode() if waiting_for else None)

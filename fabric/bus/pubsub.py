@@ -67,7 +67,7 @@ class Subscription:
         finally:
             for role in roles:
                 if not role.cancel() and not role.cancelled():
-                    role.exception()  # or asyncio would log one that ended as this task was cancelled
+                    role.exception()  # retrieves it, so that asyncio does not log it
             await connection.close()
 
     def _receive(self, message: Any) -> bool:

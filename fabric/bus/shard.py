@@ -28,8 +28,8 @@ Decoded = TypeVar("Decoded")
 
 
 class Shard:
-    def __init__(self, number: int, prefix: str, link: RedisPool) -> None:
-        self.number, self.prefix, self.link = number, prefix, link
+    def __init__(self, number: int, prefix: str, pool: RedisPool) -> None:
+        self.number, self.prefix, self.pool = number, prefix, pool
         self._keys = (self.key("shard").encode(), self.key("never").encode())  # see lua/lib/base.lua
         self._log = RateLimitedLog(logging.getLogger(__name__))
         self._permitted = False
@@ -45,7 +45,7 @@ class Shard:
             if denied := await self.run(_PERMIT, {}):
                 raise BusRefused(f"This Redis user may not use the {denied.decode()} {self.prefix}*.")
             self._permitted = True
-        reply = await self.link.run(script, self._keys, (encode(params), *blobs), replicas=replicas)
+        reply = await self.pool.run(script, self._keys, (encode(params), *blobs), replicas=replicas)
         if type(reply) is list and reply:
             if reply[0] == OUTDATED:
                 raise UpgradeRequired.of_shard(self.number, reply[1])
@@ -83,8 +83,8 @@ class Shard:
     def subscribe(
         self, channel: str, on_message: Callable[[bytes], None], on_subscribed: Callable[[], None]
     ) -> Subscription:
-        return Subscription(self.link, self.prefix + channel, on_message, on_subscribed)
+        return Subscription(self.pool, self.prefix + channel, on_message, on_subscribed)
 
     async def body(self, job: str, size: int) -> bytes | None:
         """A job's body, fetched outside a script so that its size delays no other call."""
-        return await self.link.download(self.key("body", job), size)
+        return await self.pool.download(self.key("body", job), size)

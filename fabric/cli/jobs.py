@@ -29,7 +29,7 @@ def list_jobs(
     redis: RedisUrl = None,
 ) -> None:
     """List unfinished and kept jobs, the latest first."""
-    jobs = ask(redis, lambda caller: caller.jobs(state=state, limit=limit))
+    jobs = ask(redis, lambda session: session.jobs(state=state, limit=limit))
     if as_json:
         print_json(jobs)
     elif jobs:
@@ -43,7 +43,7 @@ def list_jobs(
 @command.command()
 def show(job: JobId, as_json: AsJson = False, redis: RedisUrl = None) -> None:
     """Tell a job's story: its wait, where it ran, why it moved, how it ended."""
-    status = ask(redis, lambda caller: caller.status(job))
+    status = ask(redis, lambda session: session.status(job))
     if as_json:
         print_json(status)
     else:
@@ -73,7 +73,7 @@ def cancel(
 
 
 def _cancel_tenant(tenant: str, reason: str, as_json: bool, redis: str | None) -> None:
-    cancelled, deleted = ask(redis, lambda caller: caller.cancel_tenant(tenant, reason))
+    cancelled, deleted = ask(redis, lambda session: session.cancel_tenant(tenant, reason))
     if as_json:
         print_json({"tenant": tenant, "cancelled": cancelled, "deleted": deleted})
     else:
@@ -81,7 +81,7 @@ def _cancel_tenant(tenant: str, reason: str, as_json: bool, redis: str | None) -
 
 
 def _cancel_job(job: str, reason: str, as_json: bool, redis: str | None) -> None:
-    status = ask(redis, lambda caller: caller.cancel(job, reason))
+    status = ask(redis, lambda session: session.cancel(job, reason))
     if as_json:
         print_json(status)
     else:
@@ -92,7 +92,7 @@ def _cancel_job(job: str, reason: str, as_json: bool, redis: str | None) -> None
 @command.command()
 def retry(job: JobId, as_json: AsJson = False, redis: RedisUrl = None) -> None:
     """Submit a failed or cancelled job again, and print the new job's id."""
-    new = ask(redis, lambda caller: caller.retry(job))
+    new = ask(redis, lambda session: session.retry(job))
     if as_json:
         print_json({"id": new})
     else:
@@ -137,11 +137,11 @@ def _story(job: JobStatus) -> Iterator[tuple[str, str]]:
     if job.started:
         yield at(job.started), f"Waited {duration(job.started - job.submitted)} for a worker."
     verb, place = "Started", ""
-    for setback in job.setbacks:
-        yield at(setback.began), f"{verb} on {setback.worker}{place}."
-        yield at(setback.ended), f"Left {setback.worker}: {setback.reason}"
+    for attempt in job.setbacks:
+        yield at(attempt.began), f"{verb} on {attempt.worker}{place}."
+        yield at(attempt.ended), f"Left {attempt.worker}: {attempt.reason}"
         verb, place = (
-            ("Continued", f" from byte {setback.delivered:,}") if setback.delivered else ("Restarted", "")
+            ("Continued", f" from byte {attempt.delivered:,}") if attempt.delivered else ("Restarted", "")
         )
     if job.began and (not job.setbacks or job.began > job.setbacks[-1].began):
         yield at(job.began), f"{verb} on {job.worker}{place}."

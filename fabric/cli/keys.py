@@ -62,9 +62,9 @@ def create(
         max_keep=max_keep,
     )
 
-    async def make(caller: Session) -> str:
-        served = await caller.models() if key.models else []
-        secret = await ApiKeys(caller.bus).create(key)
+    async def make(session: Session) -> str:
+        served = await session.models() if key.models else []
+        secret = await ApiKeys(session.bus).create(key)
         for wanted in key.models:
             if not find_model(wanted, served):
                 note(f"Warning: no worker has served {wanted!r} yet. Give each model its own --model.")
@@ -76,7 +76,7 @@ def create(
 @command.command("list")
 def show(as_json: AsJson = False, redis: RedisUrl = None) -> None:
     """Show each key's name and settings."""
-    found = ask(redis, lambda caller: ApiKeys(caller.bus).all())
+    found = ask(redis, lambda session: ApiKeys(session.bus).all())
     if as_json:
         print_json(found)
     elif not found:
@@ -89,7 +89,7 @@ def show(as_json: AsJson = False, redis: RedisUrl = None) -> None:
 @command.command()
 def revoke(name: str, redis: RedisUrl = None) -> None:
     """Stop a key from working. Its jobs go on: see `fabric jobs cancel --tenant`."""
-    ask(redis, lambda caller: ApiKeys(caller.bus).revoke(name))
+    ask(redis, lambda session: ApiKeys(session.bus).revoke(name))
     note(f"Revoked {name}.")
 
 

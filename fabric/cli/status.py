@@ -12,7 +12,7 @@ from fabric.protocol.routes import CHAT, COMPLETIONS
 
 def command(as_json: AsJson = False, redis: RedisUrl = None) -> None:
     """Show the workers, models and queues, and any warnings."""
-    fleet = ask(redis, lambda caller: caller.fleet())
+    fleet = ask(redis, lambda session: session.fleet())
     if as_json:
         print_json(fleet)
     else:

@@ -202,6 +202,6 @@ class Feed:
         return piece
 
     def _wake(self) -> None:
-        self._tap = None  # or later output would overtake what is buffered
+        self._tap = None  # output that went through the tap now would overtake what is buffered
         if self._waiter and not self._waiter.done():
             self._waiter.set_result(None)

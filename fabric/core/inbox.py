@@ -74,7 +74,7 @@ class Inbox:
     async def call(self, submission: Submission, replicas: int = 0) -> Feed:
         feed, now = Feed(self, submission.job, submission.spec), time.monotonic()
         self._add(feed, state := _FeedState(now + submission.spec.timeout / 1000, now, submission=submission))
-        state.ephemeral = not (submission.spec.keep or submission.spec.once)
+        state.ephemeral = not (submission.spec.keep or submission.spec.idempotency_hash)
         try:
             await self._attach(feed, state, submission, replicas)
         except BaseException:

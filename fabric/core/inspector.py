@@ -134,6 +134,6 @@ def _status(record: producer.Record) -> JobStatus:
         waiting_for=waiting_for,
         code=progress.code,
         reason=progress.reason,
-        setbacks=progress.setbacks,
+        setbacks=progress.failed_attempts,
         label=spec.label,
     )

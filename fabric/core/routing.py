@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from fabric.bus import Bus, admin
 from fabric.bus.batcher import Batcher
 from fabric.bus.errors import RateLimitedLog
+from fabric.bus.schema.records import ModelRecord
 from fabric.core.snapshot import take_snapshot
 from fabric.core.tasks import BackgroundTasks
 from fabric.errors import BusUnavailable, FabricError, InvalidRequest, UnknownModel
@@ -140,7 +141,7 @@ class RoutingTable:
         yield 0
         yield from self.shards[1:]
 
-    def _learn(self, catalogs: dict[int, dict[str, admin.Known]], now: float) -> None:
+    def _learn(self, catalogs: dict[int, dict[str, ModelRecord]], now: float) -> None:
         routes: dict[str, set[str]] = collections.defaultdict(set)
         self._last_seen = collections.defaultdict(dict)
         for number, models in catalogs.items():

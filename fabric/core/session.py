@@ -17,7 +17,7 @@ from fabric.bus.shard import Shard
 from fabric.core.feed import Feed, parse_cursor
 from fabric.core.inbox import Inbox
 from fabric.core.inspector import Inspector
-from fabric.core.spec import specify
+from fabric.core.spec import make_spec
 from fabric.errors import BusUnavailable, InvalidRequest, UnknownModel
 from fabric.jobs import JobOptions, Quota, Request
 from fabric.protocol import params, routes
@@ -76,7 +76,7 @@ class Session(Inspector):
             raise InvalidRequest(
                 f"Job {job_id} is {progress.phase}. Only a failed or cancelled job is retried."
             )
-        body = await self.bus.shard(shard_of(job_id)).body(job_id, spec.volume)
+        body = await self.bus.shard(shard_of(job_id)).body(job_id, spec.body_size)
         if body is None:
             raise InvalidRequest(f"The request of job {job_id} was not kept. Submit it again.", job_id=job_id)
         await self._routing.refresh()
@@ -137,13 +137,13 @@ class Session(Inspector):
     ) -> tuple[int, Submission]:
         options, pinned = await self._pin_to_previous_response(request, options)
         try:
-            spec = specify(request, model, options, detached, label, quota)
+            spec = make_spec(request, model, options, detached, label, quota)
             # One job that cannot be encoded would fail all that are batched with it.
             msgspec.json.encode((spec.tenant, spec.content_type, spec.headers))
         except UnicodeEncodeError:
             raise InvalidRequest("A name, header or job option is not valid Unicode text.") from None
         shard = self._routing.shard_for(model, request.route, options) if pinned is None else pinned
-        if (key := spec.once) and self._routing.shards[1:]:
+        if (key := spec.idempotency_hash) and self._routing.shards[1:]:
             # Where a key hashes to changes as workers come and go, so its job may be in any shard.
             found = await self._search_shards(lambda shard: producer.has_key(shard, key))
             shard = found[0] if found else shard

@@ -13,7 +13,7 @@ _NEARLY_FULL = 0.8
 
 async def take_snapshot(bus: Bus, numbers: Sequence[int], known: Iterable[str]) -> Fleet:
     """Raises only if no shard answers."""
-    replies = await asyncio.gather(*(admin.survey(bus.shard(n)) for n in numbers), return_exceptions=True)
+    replies = await asyncio.gather(*(admin.snapshot(bus.shard(n)) for n in numbers), return_exceptions=True)
     shards: list[ShardStatus] = []
     workers: list[WorkerStatus] = []
     warnings: list[str] = []

@@ -13,7 +13,7 @@ HOUR = 3600
 _NO_LIMIT = 10**9  # to release 0.1.0, every quota has a limit on jobs
 
 
-def specify(
+def make_spec(
     request: Request,
     model: str,
     options: JobOptions,
@@ -35,7 +35,7 @@ def specify(
         streamed=request.streamed,
         content_type=request.content_type,
         headers=request.headers,
-        volume=len(request.body),
+        body_size=len(request.body),
         detached=detached,
         timeout=_ms(timeout),
         queue_timeout=_ms(queue_timeout) if queue_timeout else None,
@@ -45,9 +45,9 @@ def specify(
         hold=options.hold is True,
         streams_calls=options.hold is False,
         preemptible=options.preemptible,
-        marks=affinity.prefix_hashes(request, model, options),
+        prefix_hashes=affinity.prefix_hashes(request, model, options),
         session=options.session is not None,
-        once=_hash([options.tenant, key]) if key else None,
+        idempotency_hash=_hash([options.tenant, key]) if key else None,
         digest=_hash([model.removesuffix(":latest"), request.route], request.body) if key else None,
         quota=quota.name if quota else None,
         quota_limit=(quota.jobs or _NO_LIMIT) if quota else None,

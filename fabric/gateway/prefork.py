@@ -55,7 +55,7 @@ class PreforkServer:
     def _stop(self) -> None:
         self._stopping = True
         for listener in self._listeners:
-            listener.close()  # or connections would wait on it after its child has left
+            listener.close()  # left open, it would take connections after its child has exited
         self._signal_children(signal.SIGTERM)
 
     def _signal_children(self, number: int) -> None:

@@ -135,16 +135,16 @@ class Tracer:
 
     def _record_history(self, job: Context, assignment: Assignment, common: Attributes) -> None:
         """Spans for the waits and lost attempts that no worker has recorded, from the times in Redis."""
-        circumstances = assignment.circumstances
-        setbacks = circumstances.setbacks
-        reported = max((count for count, setback in enumerate(setbacks, 1) if not setback.lost), default=0)
-        queued = setbacks[reported - 1].ended if reported else circumstances.submitted
-        for lost in setbacks[reported:]:
+        info = assignment.info
+        failed = info.failed_attempts
+        reported = max((count for count, earlier in enumerate(failed, 1) if not earlier.lost), default=0)
+        queued = failed[reported - 1].ended if reported else info.submitted
+        for lost in failed[reported:]:
             attributes = {**common, "fabric.worker": lost.worker, "fabric.outcome": "lost"}
             self._record_span("queue", job, queued, lost.began, common)
             self._record_span("attempt", job, lost.began, lost.ended, attributes, ("lost", lost.reason))
             queued = lost.ended
-        self._record_span("queue", job, queued, circumstances.began, common)
+        self._record_span("queue", job, queued, info.began, common)
 
     def _start_job_span(self, request: Request, options: JobOptions, kind: SpanKind) -> Span:
         attributes: dict[str, AttributeValue] = {

@@ -114,7 +114,7 @@ class Attempt:
             self._last_boundary = end if self.streamed else self._last_boundary + _PIECE
             self._boundaries.append(_Boundary(self._last_boundary, resume, needs))
         if not self._flowing:
-            if resume != "restart" or not self.streamed:  # or it is only a prefill's progress
+            if resume != "restart" or not self.streamed:  # a prefill's progress event is no token
                 self._flowing, self.first_output = True, self.first_output or time.monotonic()
             if self.streamed:
                 self._outbox.flush_now(self)
@@ -202,12 +202,12 @@ class Attempt:
             metadata.compact = self.streamed and self._is_sse and not result
             metadata.response = (self.response_id, self.engine_id) if self.response_id else None
         if resume == "finished" and not result:
-            metadata.closing = self.trailer().decode()
+            metadata.trailer = self.trailer().decode()
         if result:
             metadata.kind, metadata.reason = result.kind, result.reason
             metadata.input_tokens, metadata.output_tokens = result.input_tokens, result.output_tokens
-            metadata.retry_after = result.refusal.retry_after if result.refusal else 0
-        error = _msgpack(result.refusal) if result and result.refusal else b""
+            metadata.retry_after = result.upstream_error.retry_after if result.upstream_error else 0
+        error = _msgpack(result.upstream_error) if result and result.upstream_error else b""
         head = b"" if offset else self._head
         return Update(self.job, self.token, offset, data, token_ids, _json(metadata), head, error)
 

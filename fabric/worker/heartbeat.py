@@ -17,7 +17,7 @@ from fabric.worker.settings import WorkerSettings
 log = logging.getLogger(__name__)
 
 _SWEEP_EVERY = 0.25
-_ADVERTISE_EVERY = 600.0  # so that its models stay known
+_ADVERTISE_EVERY = 600.0  # Redis forgets a model that no worker has advertised for `model_memory`
 
 
 class Heartbeater:
@@ -37,7 +37,7 @@ class Heartbeater:
         self._reachable = True
 
     def hurry(self) -> None:
-        """Something has changed that Redis should know at once."""
+        """Sends the next heartbeat at once."""
         self._hurry.set()
 
     async def run(self) -> NoReturn:
@@ -59,7 +59,7 @@ class Heartbeater:
                     await self._hurry.wait()
 
     async def announce(self) -> NoReturn:
-        """Keeps this shard listed in shard 0, apart from the beat so that losing shard 0 costs no jobs."""
+        """Keeps this shard listed in shard 0. As a task of its own, it delays no heartbeat."""
         while True:
             with contextlib.suppress(FabricError):
                 await self._bus.announce(self._shard.number)

@@ -21,9 +21,11 @@ from fabric.worker.stats import AttemptStats
 
 log = logging.getLogger(__name__)
 
-_KEPT_BYTES = 48 << 20  # acknowledged output, over all attempts, in case a failover loses it
+# Output that Redis has acknowledged is kept for a while, to be sent again if a Redis failover loses it.
+_KEPT_BYTES = 48 << 20  # over all attempts
 _KEPT_AFTER_END = 5.0
-_HANG_UP_NOTICED = 0.005  # or the engine might take the next call while it still runs this one
+# An engine needs a moment to notice a closed connection. A stopped call's slot is reused only after that.
+_HANG_UP_NOTICED = 0.005
 
 
 class Runner:
@@ -37,7 +39,7 @@ class Runner:
         max_delay: float,
     ) -> None:
         self.active: dict[str, Attempt] = {}
-        """By token: those that Redis may still hold against this worker's slots."""
+        """The attempts that may still take one of this worker's slots in Redis, by attempt token."""
         self.outbox = Outbox(shard, worker, self._release, self.active, max_delay)
         self._shard, self._registration, self._health, self._stats = shard, registration, health, stats
         self._ended: dict[str, Attempt] = {}
@@ -46,9 +48,9 @@ class Runner:
         )
 
     def receive(self, message: bytes) -> None:
-        for command in consumer.orders(message):
+        for command in consumer.commands(message):
             if command.verb == "run":
-                self._take(command.job, command.attempt, command.brief)
+                self._take(command.job, command.attempt, command.inline)
             elif attempt := self.active.get(command.attempt):
                 self._release(attempt)
 
@@ -71,7 +73,7 @@ class Runner:
             attempt.trim(share)
 
     def recheck(self) -> None:
-        """Redis may have lost output that readers have. Until it is back, their jobs cannot move."""
+        """Flushes every attempt after a reconnect, to find and send again any output that Redis lost."""
         for attempt in self.active.values():
             if not attempt.starting:
                 self.outbox.flush_now(attempt)
@@ -113,7 +115,7 @@ class Runner:
                 attempt.commanded = False
                 if assignment := await self._starts.put((attempt.job, attempt.token)):
                     return await self._perform(attempt, assignment)
-        except FabricError:  # the next heartbeat brings it back, if it is still ours
+        except FabricError:  # Redis is away. If the job is still ours, a heartbeat's reply will list it
             pass
         except Exception as error:
             attempt.starting = False
@@ -126,7 +128,7 @@ class Runner:
     async def _perform(self, attempt: Attempt, assignment: Assignment) -> None:
         spec, began, result = assignment.spec, time.monotonic(), None
         call = await self._prepare(attempt, assignment)
-        attempt.start_at(assignment.circumstances.base, call.delivered.checkpointed if call else 0)
+        attempt.start_at(assignment.info.base, call.delivered.checkpointed if call else 0)
         try:
             if call is None:
                 result = AttemptResult(
@@ -145,7 +147,8 @@ class Runner:
     async def _call(self, call: EngineCall, attempt: Attempt, *, may_yield: bool) -> AttemptResult:
         if call.request.route in routes.TOKENIZING and not self._registration.is_service:
             return await self._registration.engine.run(call, attempt)
-        slots = self._registration.slots  # Redis counts them too, but not a call that it has revoked
+        # Redis frees a slot as soon as it revokes an attempt, while the engine may still be running it.
+        slots = self._registration.slots
         await slots.acquire()
         try:
             if may_yield:
@@ -158,13 +161,13 @@ class Runner:
         return result
 
     async def _prepare(self, attempt: Attempt, assignment: Assignment) -> EngineCall | None:
-        spec, circumstances, body, handoff = assignment
+        spec, info, body, handoff = assignment
         if body is None:
-            body = await self._shard.body(attempt.job, spec.volume)
-        delivered = await consumer.delivered(self._shard, attempt.job, circumstances)
+            body = await self._shard.body(attempt.job, spec.body_size)
+        delivered = await consumer.delivered(self._shard, attempt.job, info)
         if body is None or delivered is None:
             return None
-        role, pair = self._registration.role, circumstances.pair
+        role, pair = self._registration.role, info.pair
         attempt.engine_id = self._registration.engine_id
         attempt.streamed = spec.streamed and role != "prefill"
         return EngineCall(

@@ -9,7 +9,8 @@ from fabric.metrics import JobMetrics
 from fabric.service import log_job
 from fabric.worker.attempt import Attempt
 
-_PACE_FORGOTTEN = 30.0  # or a worker that was slow once would never get the jobs to show otherwise
+# A slow worker gets few jobs, so its pace must expire. Otherwise it would never be measured again.
+_PACE_FORGOTTEN = 30.0
 _ENOUGH_TOKENS = {True: 4, False: 16}  # by `streamed`: an unstreamed reply's time includes its prefill
 
 
@@ -27,7 +28,7 @@ class AttemptStats:
         return self._pace if time.monotonic() - self._measured < _PACE_FORGOTTEN else None
 
     def record(self, attempt: Attempt, assignment: Assignment, began: float) -> None:
-        spec, info, result = assignment.spec, assignment.circumstances, attempt.result
+        spec, info, result = assignment.spec, assignment.info, attempt.result
         now, outcome = time.monotonic(), result.kind if result else "stopped"
         first_output = attempt.first_output if attempt.streamed else None
         tokens = attempt.tokens if attempt.streamed or not result else result.output_tokens
@@ -44,7 +45,7 @@ class AttemptStats:
         if self._tracer:
             self._tracer.attempt(attempt, assignment, self._worker, began)
         if self._metrics:
-            again = bool(info.setbacks)
+            again = bool(info.failed_attempts)
             self._metrics.record(
                 model=spec.model,
                 outcome=outcome,

@@ -31,7 +31,7 @@ class Worker:
         self, settings: WorkerSettings, redis: str | None = None, metrics: JobMetrics | None = None
     ) -> None:
         self.id = secrets.token_hex(8)
-        """Unlike its name, never shared and never reused."""
+        """Unique to this process. Several workers may have the same name."""
         self.joined = asyncio.Event()
         self._settings = settings
         self._engine = Engine(
@@ -57,7 +57,7 @@ class Worker:
             self._shard, self.id, self.registration, self._health, self._stats, settings.max_token_delay
         )
         self._stopping = asyncio.Event()
-        self._last_moment = math.inf
+        self._drain_deadline = math.inf
 
     @property
     def state(self) -> WorkerState:
@@ -65,7 +65,7 @@ class Worker:
 
     def stop(self) -> None:
         """Drains within the grace period. A second call ends that period."""
-        self._last_moment = 0 if self._stopping.is_set() else time.monotonic() + self._settings.grace
+        self._drain_deadline = 0 if self._stopping.is_set() else time.monotonic() + self._settings.grace
         self._stopping.set()
 
     async def run(self) -> None:
@@ -124,7 +124,7 @@ class Worker:
         said = False
         while True:
             try:
-                shard, _ = await admin.survey(self._shard)
+                shard, _ = await admin.snapshot(self._shard)
                 break
             except BusRefused:
                 raise
@@ -139,16 +139,16 @@ class Worker:
             )
 
     async def _drain(self) -> None:
-        """Redis moves what can go on elsewhere. The rest is finished here."""
+        """Redis moves the jobs that other workers can resume. This waits for the others to finish."""
         log.info("draining", extra={"fields": {"worker": self.name, "jobs": len(self.runner.active)}})
         self._heartbeat.hurry()
-        while self.runner.active and time.monotonic() < self._last_moment:
+        while self.runner.active and time.monotonic() < self._drain_deadline:
             await asyncio.sleep(0.02)
 
     async def _leave(self) -> None:
         await self.runner.abandon()
         self.runner.outbox.release()
-        with contextlib.suppress(FabricError, TimeoutError):  # then its heartbeat runs out instead
+        with contextlib.suppress(FabricError, TimeoutError):  # without Redis, its heartbeat expires
             async with asyncio.timeout(2):
                 await self.runner.outbox.flush()
                 await consumer.depart(self._shard, self.id)
@@ -160,7 +160,7 @@ class Worker:
 
     async def _served_elsewhere(self, models: Collection[str]) -> set[str]:
         try:
-            _, workers = await admin.survey(self._shard)
+            _, workers = await admin.snapshot(self._shard)
         except FabricError:  # the heartbeat logs it
             return set()
         peers = [worker for worker in workers if worker.id != self.id]

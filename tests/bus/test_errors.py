@@ -27,7 +27,7 @@ def script(name, text):
 )
 async def test_a_failing_script_is_no_outage_and_is_logged_once(rig, caplog, text):
     bus = Bus(rig.url)
-    pool, key = bus.link("{0}"), f"{bus.prefix}{{0}}:unused"
+    pool, key = bus.pool("{0}"), f"{bus.prefix}{{0}}:unused"
     for _ in range(3):
         with pytest.raises(ScriptError, match="broken") as caught:
             await pool.run(script("broken", text), [key], ["a private prompt"])

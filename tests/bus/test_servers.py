@@ -142,7 +142,7 @@ async def test_reads_that_succeed_do_not_keep_a_refused_write_waiting(rig):
         with too_few_replicas(rig.redis):
             write = asyncio.create_task(session.ping())
             while not write.done():
-                await session.bus.link("{0}").call("GET", "anything")
+                await session.bus.pool("{0}").call("GET", "anything")
         with pytest.raises(fabric.BusUnavailable, match="NOREPLICAS"):
             await write
 
@@ -192,14 +192,14 @@ async def test_a_server_that_knows_no_script_flags_is_named(rig):
     script, bus = Script("permit"), Bus(rig.url)
     script.text = "\n" + script.text
     with pytest.raises(BusRefused, match=r"#!lua\. Use Redis 7\.0"):
-        await bus.link("{0}").run(script, [], [])
+        await bus.pool("{0}").run(script, [], [])
     await bus.aclose()
 
 
 async def test_an_unknown_commands_arguments_are_not_quoted(rig):
     bus = Bus(rig.url)
     with pytest.raises(BusRefused, match="NOSUCH") as caught:
-        await bus.link("{0}").call("NOSUCH", "a private prompt")
+        await bus.pool("{0}").call("NOSUCH", "a private prompt")
     assert "private" not in str(caught.value)
     await bus.aclose()
 

@@ -67,14 +67,14 @@ async def test_a_call_times_out_only_when_nothing_moves(rig, monkeypatch):
     monkeypatch.setattr("fabric.bus.pool.REPLY_TIMEOUT", 1)
     rig.redis.client.set("large", value := b"x" * (2 * MB), ex=60)
     bus = Bus(rig.own(SlowLink(rig.redis.port, megabits=8, delay=0)).url)
-    assert await bus.link("{0}").call("GET", "large") == value  # in two seconds
+    assert await bus.pool("{0}").call("GET", "large") == value  # in two seconds
     await bus.aclose()
 
 
 async def test_a_large_value_goes_up_whole_and_comes_down_in_chunks(rig):
     server = rig.use(TlsRedis)
     bus = Bus(rig.url)
-    pool, value = bus.link("{0}"), random.Random(0).randbytes(5 * 2**20 + 1)
+    pool, value = bus.pool("{0}"), random.Random(0).randbytes(5 * 2**20 + 1)
     await pool.call("SET", "large", value)
     assert await pool.download("large", len(value)) == value
     assert server.client.info("commandstats")["cmdstat_getrange"]["calls"] == 6

@@ -42,7 +42,7 @@ async def test_a_crashed_task_fails_its_readers_and_the_next_job_restarts_it(
 
 
 async def test_a_message_that_cannot_be_decoded_is_logged_and_skipped(rig, stage, session, caplog):
-    worker, call = await stage.worker(), stage.shard.link.call
+    worker, call = await stage.worker(), stage.shard.pool.call
     job = await stage.submit()
     feed = await session.follow(job)
     [inbox] = await eventually(lambda: call("PUBSUB", "SHARDCHANNELS", "*:inbox:*"))
@@ -54,7 +54,7 @@ async def test_a_message_that_cannot_be_decoded_is_logged_and_skipped(rig, stage
 
 
 async def test_a_damaged_job_fails_only_its_own_reader(stage, session, caplog):
-    worker, call = await stage.worker(capacity=2), stage.shard.link.call
+    worker, call = await stage.worker(capacity=2), stage.shard.pool.call
     bad, good = await stage.submit(), await stage.submit()
     feeds = [await session.follow(job) for job in (bad, good)]
     await call("HSET", f"{stage.shard.prefix}job:{bad}", "head", b"\xc1")

@@ -3,7 +3,7 @@ from tests.support.stage import Stage
 
 async def test_it_warns_while_ready_workers_serve_one_name_with_different_weights(rig):
     async def warnings():
-        return [warning for warning in (await stage.caller.fleet()).warnings if "weights" in warning]
+        return [warning for warning in (await stage.session.fleet()).warnings if "weights" in warning]
 
     async with Stage(rig.url) as stage:
         await stage.worker("a", weights={"m": "v1"})
@@ -14,5 +14,5 @@ async def test_it_warns_while_ready_workers_serve_one_name_with_different_weight
         await stage.worker("c", weights={"m": "v2"})
         [warning] = await warnings()
         assert "v1 on a, v2 on c" in warning and "--weights" in warning
-        await stage.caller.drain("c")
+        await stage.session.drain("c")
         assert await warnings() == []

@@ -23,12 +23,12 @@ async def admit(stage, jobs):
 
 
 async def held(stage, resource, owner="default"):
-    return int(await stage.shard.link.call("ZSCORE", stage.shard.key("held", resource), owner) or 0)
+    return int(await stage.shard.pool.call("ZSCORE", stage.shard.key("held", resource), owner) or 0)
 
 
 async def sweep_until(stage, resource, amount):
     async def swept():
-        await stage.shard.link.call("HDEL", stage.shard.key("shard"), "swept")
+        await stage.shard.pool.call("HDEL", stage.shard.key("shard"), "swept")
         await producer.sweep(stage.shard)
         return await held(stage, resource) == amount
 
@@ -36,7 +36,7 @@ async def sweep_until(stage, resource, amount):
 
 
 async def ledger_keys(stage):
-    call, key = stage.shard.link.call, stage.shard.key
+    call, key = stage.shard.pool.call, stage.shard.key
     return await call("KEYS", key("held", "*")) + await call("KEYS", key("charges"))
 
 
@@ -51,22 +51,22 @@ async def ledger_keys(stage):
     ],
 )
 async def test_a_tenant_alone_gets_most_of_a_shard_and_leaves_some(stage, setting, job, refusals):
-    await stage.caller.configure(**setting)
+    await stage.session.configure(**setting)
     assert await admit(stage, (submission(**job(n)) for n in range(60))) == {"accepted": 40, refusals[0]: 20}
     others = (submission(tenant=f"t{n}", **job(n)) for n in range(12))
     assert await admit(stage, others) == {"accepted": 10, refusals[1]: 2}
-    assert await stage.caller.cancel_tenant("default") == (40, 0)
+    assert await stage.session.cancel_tenant("default") == (40, 0)
     assert await admit(stage, (submission(**job(n)) for n in range(20))) == {"accepted": 20}
 
 
 async def test_a_lane_with_a_long_name_counts_as_several(stage):
-    await stage.caller.configure(max_lanes=99)
+    await stage.session.configure(max_lanes=99)
     jobs = (submission(requires=tuple(f"{n}-{i}".ljust(240) for i in range(10))) for n in range(20))
     assert await admit(stage, jobs) == {"accepted": 8, "tenant_lanes": 12}
 
 
 async def test_by_default_the_bytes_follow_maxmemory(rig, stage):
-    await stage.shard.link.call("CONFIG", "SET", "maxmemory", 40 * MB)
+    await stage.shard.pool.call("CONFIG", "SET", "maxmemory", 40 * MB)
     words = collections.Counter()
     for _ in range(45):
         words += await admit(stage, [submission("x" * MB)])
@@ -81,7 +81,7 @@ async def test_kept_results_count_until_they_expire_or_are_forgotten(stage):
     await worker.write(first, b"x" * 50 * KB, kind="done")  # which frees its body
     assert 50 * KB < await held(stage, "quota", "key") < 60 * KB
     assert await admit(stage, [submission("x" * 60 * KB, quota=quota)]) == {"quota_bytes": 1}
-    await stage.caller.forget(first)
+    await stage.session.forget(first)
     await worker.write(await stage.submit("x" * 60 * KB, quota=quota, keep=0.001), kind="done")
     await sweep_until(stage, "bytes", 0)
     assert await ledger_keys(stage) == []
@@ -100,7 +100,7 @@ async def test_a_short_interactive_job_is_not_charged(stage):
 
 async def test_unread_output_counts_until_its_reader_leaves(stage):
     worker = await stage.worker()
-    with await stage.caller.call(Request(routes.CHAT, b"{}", "m", True), JobOptions()) as feed:
+    with await stage.session.call(Request(routes.CHAT, b"{}", "m", True), JobOptions()) as feed:
         await worker.write(feed.job_id, b"x" * 300 * KB)
         await worker.write(feed.job_id, b"x" * 300 * KB, kind="done")
         assert await held(stage, "bytes") > 600 * KB
@@ -109,17 +109,17 @@ async def test_unread_output_counts_until_its_reader_leaves(stage):
 
 @pytest.mark.parametrize("quota", [None, Quota("key", bytes=400 * KB)])
 async def test_output_past_a_bound_fails_its_own_job_and_is_freed(stage, quota):
-    await stage.caller.configure(max_bytes=0 if quota else MB)
+    await stage.session.configure(max_bytes=0 if quota else MB)
     worker, modest = await stage.worker(capacity=2), await stage.submit(tenant="modest")
     request = Request(routes.CHAT, b"{}", "m", True)
-    with await stage.caller.call(request, JobOptions(), quota=quota) as feed:
+    with await stage.session.call(request, JobOptions(), quota=quota) as feed:
         await worker.write(feed.job_id, b"x" * 700 * KB)
         assert len((await feed.read()).data) == 700 * KB
         await worker.write(modest, b"x" * (70 if quota else 350) * KB)  # over the limit, but not by its fault
         await worker.write(feed.job_id, b"x" * 200 * KB)
         with pytest.raises(StreamInterrupted, match=r"dropped.*--max-bytes"):
             await feed.read()
-        assert not await stage.shard.link.call("EXISTS", stage.shard.key("output", feed.job_id))
+        assert not await stage.shard.pool.call("EXISTS", stage.shard.key("output", feed.job_id))
     assert await worker.work_through() == [modest]
 
 
@@ -127,12 +127,12 @@ async def test_cancelling_a_tenant_frees_all_that_it_holds_and_nothing_else(stag
     worker = await stage.worker()
     await worker.write(kept := await stage.submit(idempotency_key="k"), b"x" * MB, kind="done")
     await worker.end(others_kept := await stage.submit(tenant="other"))
-    with await stage.caller.call(Request(routes.CHAT, b"{}", "m", True), JobOptions()) as feed:
+    with await stage.session.call(Request(routes.CHAT, b"{}", "m", True), JobOptions()) as feed:
         await worker.write(feed.job_id)
         await feed.read()
         await admit(stage, (submission("x" * 9 * KB) for _ in range(300)))
         queued, others_queued = await stage.submit(), await stage.submit(tenant="other")
-        assert await stage.caller.cancel_tenant("default", "Too much.") == (302, 1)
+        assert await stage.session.cancel_tenant("default", "Too much.") == (302, 1)
         with pytest.raises(JobCancelled, match="Too much"):
             await feed.read()
     assert [await stage.where(job) for job in (queued, others_kept, others_queued)] == [
@@ -141,19 +141,19 @@ async def test_cancelling_a_tenant_frees_all_that_it_holds_and_nothing_else(stag
         "w",
     ]
     with pytest.raises(JobNotFound):
-        await stage.caller.status(kept)
+        await stage.session.status(kept)
     assert await held(stage, "bytes") < MB
-    assert 0 < await stage.shard.link.call("TTL", stage.shard.key("job", queued)) <= 30
+    assert 0 < await stage.shard.pool.call("TTL", stage.shard.key("job", queued)) <= 30
     assert await stage.submit(idempotency_key="k") != kept
 
 
 @pytest.mark.parametrize("damage", ["charges", "held:total", "garbled", "left behind"])
 async def test_the_sweep_puts_a_wrong_ledger_right(stage, damage):
     """Release 0.1.0 makes and ends jobs without telling the ledger, which looks the same."""
-    await stage.caller.configure(max_lanes=50)
-    await stage.caller.cancel(await stage.submit("x" * KB))
+    await stage.session.configure(max_lanes=50)
+    await stage.session.cancel(await stage.submit("x" * KB))
     jobs = [await stage.submit(priority=n) for n in range(4)]
-    right, call, charges = await held(stage, "bytes"), stage.shard.link.call, stage.shard.key("charges")
+    right, call, charges = await held(stage, "bytes"), stage.shard.pool.call, stage.shard.key("charges")
     if damage == "garbled":
         await call("HSET", charges, jobs[0], "not json")
     elif damage == "left behind":

@@ -39,7 +39,7 @@ async def sweep_now(stage, redis):
 
 
 async def counts(stage):
-    fleet = await stage.caller.fleet()
+    fleet = await stage.session.fleet()
     pools = fleet.shards[0].pools
     return sum(p.queued for p in pools), sum(p.running for p in pools), sum(w.running for w in fleet.workers)
 
@@ -51,7 +51,7 @@ async def test_the_dispatcher_skips_a_damaged_job(stage, redis, caplog, damage):
     assert await (await stage.worker()).work_through() == [first, last]
     assert await counts(stage) == (0, 0, 0)
     with pytest.raises(JobNotFound):
-        await stage.caller.status(bad)
+        await stage.session.status(bad)
     assert bad in caplog.text and SECRET not in caplog.text
 
 
@@ -143,8 +143,8 @@ async def test_the_jobs_of_a_worker_with_no_record_fail_over(stage, redis, keys,
     await stage.submit(model="unserved")  # a new pool reads every profile
     await sweep_now(stage, redis)
     assert await stage.where(job) == "other"
-    assert await consumer.heartbeat(stage.shard, lost.pulse, None) is None
-    assert await consumer.heartbeat(stage.shard, lost.pulse, lost.profile) == {}
+    assert await consumer.heartbeat(stage.shard, lost.heartbeat, None) is None
+    assert await consumer.heartbeat(stage.shard, lost.heartbeat, lost.profile) == {}
     assert await counts(stage) == (1, 1, 1)
 
 
@@ -173,11 +173,11 @@ async def test_a_requeued_job_is_seen_behind_many_that_must_wait(stage, redis, b
 
 
 async def test_a_retired_shard_is_unlisted(stage, redis):
-    bus = stage.caller.bus
+    bus = stage.session.bus
     retired, in_use = bus.shard(1), bus.shard(2)
     redis.hset(in_use.key("models"), "m", json.dumps({"seen": 9 * 10**12, "routes": {}}))
     for shard in (retired, in_use):
         await bus.announce(shard.number)
-    assert await stage.caller.shards() == [0, 1, 2]
-    assert await stage.caller.shards() == [0, 2]
+    assert await stage.session.shards() == [0, 1, 2]
+    assert await stage.session.shards() == [0, 2]
     redis.delete(in_use.key("models"))

@@ -61,8 +61,8 @@ async def test_a_job_that_fits_nobody_blocks_nobody_and_says_why(stage):
     picky = await stage.submit(requires=("gpu", "region=eu"), priority=9)
     easy = await stage.submit(requires=("gpu",))
     assert await plain.work_through() == [easy]
-    assert "region=eu" in (await stage.caller.status(picky)).waiting_for
-    assert any("region=eu" in warning for warning in (await stage.caller.fleet()).warnings)
+    assert "region=eu" in (await stage.session.status(picky)).waiting_for
+    assert any("region=eu" in warning for warning in (await stage.session.fleet()).warnings)
 
     await stage.worker("european", capabilities=("region=eu", "gpu", "big"))
     assert await stage.where(picky) == "european"
@@ -71,7 +71,7 @@ async def test_a_job_that_fits_nobody_blocks_nobody_and_says_why(stage):
 async def test_a_queued_job_that_is_cancelled_leaves_its_lane_in_order(stage):
     jobs = [await stage.submit() for _ in range(5)]
     for job in (jobs[0], jobs[2], jobs[4]):
-        await stage.caller.cancel(job)
+        await stage.session.cancel(job)
     assert await (await stage.worker()).work_through() == [jobs[1], jobs[3]]
 
 
@@ -79,7 +79,7 @@ async def test_a_retry_goes_first_in_its_lane(stage):
     failing, other = await stage.worker("failing"), await stage.worker("other")
     first, second, third = [await stage.submit() for _ in range(3)]
     retried = first if first in await failing.jobs() else second
-    failing.pulse.state = "unhealthy"
+    failing.heartbeat.state = "unhealthy"
     await failing.end(retried, "failed")
     assert (await other.work_through())[1:] == [retried, third]
 
@@ -93,11 +93,11 @@ async def test_a_large_backlog_fills_a_large_worker_in_bounded_steps(stage):
 
 
 async def test_limits_are_the_shards_own(stage):
-    await stage.caller.configure(max_queued=2, max_lanes=2)
+    await stage.session.configure(max_queued=2, max_lanes=2)
     jobs = [submission(), submission(), submission(), submission(tenant="b"), submission(tenant="c")]
     words = [word for word, _ in await producer.submit(stage.shard, "", jobs)]
     assert words == ["accepted", "accepted", "lane_full", "accepted", "too_many_lanes"]
-    [model] = (await stage.caller.fleet()).models
+    [model] = (await stage.session.fleet()).models
     assert (model.queued, model.running) == (3, 0)
 
 
@@ -114,14 +114,14 @@ async def test_names_that_look_like_each_others_keys_stay_apart(stage):
 
 async def test_a_model_is_known_for_as_long_as_the_shard_is_told(stage):
     await stage.worker()
-    models, call = f"{stage.shard.prefix}models", stage.shard.link.call
+    models, call = f"{stage.shard.prefix}models", stage.shard.pool.call
     record = json.loads(await call("HGET", models, "m"))
     record["seen"] -= 2 * 86_400_000
-    await stage.caller.configure(model_memory=3 * 86_400)
+    await stage.session.configure(model_memory=3 * 86_400)
     await call("HSET", models, "m", json.dumps(record))
-    assert await stage.caller.models() == ["m"]
+    assert await stage.session.models() == ["m"]
     assert await call("TTL", models) > 2 * 86_400
-    await stage.caller.configure(model_memory=86_400)
+    await stage.session.configure(model_memory=86_400)
     assert await admin.catalog(stage.shard) == ({}, [])
 
 
@@ -129,7 +129,7 @@ async def test_a_newcomer_does_not_take_the_slot_that_its_own_sweep_frees(stage)
     await stage.worker(models=("a", "b"))
     overdue = await stage.submit(model="a")
     urgent = await stage.submit(model="a", priority=9)
-    prefix, call = stage.shard.prefix, stage.shard.link.call
+    prefix, call = stage.shard.prefix, stage.shard.pool.call
     await stage.rewrite(overdue, submitted=0)
     await call("ZADD", f"{prefix}due", 0, overdue)
     await call("HDEL", f"{prefix}shard", "swept")
@@ -141,7 +141,7 @@ async def test_a_backlog_over_many_models_is_bounded_too_and_the_sweep_asks_to_g
     models = tuple(f"m{i}" for i in range(500))
     await producer.submit(stage.shard, "", [submission(model=model) for model in models])
     worker = await stage.worker(models=models, capacity=40)
-    assert 0 < await stage.shard.link.call("HLEN", f"{stage.shard.prefix}running:{worker.id}") < 20
+    assert 0 < await stage.shard.pool.call("HLEN", f"{stage.shard.prefix}running:{worker.id}") < 20
     while await producer.sweep(stage.shard, worker.id):
         pass
-    assert await stage.shard.link.call("HLEN", f"{stage.shard.prefix}running:{worker.id}") == 40
+    assert await stage.shard.pool.call("HLEN", f"{stage.shard.prefix}running:{worker.id}") == 40

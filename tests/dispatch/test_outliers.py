@@ -16,12 +16,12 @@ async def pair(stage):
 
 
 async def outages(stage):
-    workers = (await stage.caller.fleet()).workers
+    workers = (await stage.session.fleet()).workers
     return {(w.name, model): outage.reason for w in workers for model, outage in w.out_of_service.items()}
 
 
 async def attempts(stage, job):
-    return (await stage.caller.status(job)).attempts
+    return (await stage.session.status(job)).attempts
 
 
 async def eject(stage, sick, sound):
@@ -38,7 +38,7 @@ async def test_failing_what_another_engine_serves_ejects_that_model_only(stage, 
         "sound",
         "sick",
     ]
-    assert {model.name: model.workers for model in (await stage.caller.fleet()).models} == {
+    assert {model.name: model.workers for model in (await stage.session.fleet()).models} == {
         "m": 1,
         "other": 2,
     }
@@ -142,4 +142,4 @@ async def test_retry_after_pauses_the_model_and_a_long_one_is_passed_on(stage):
     await stage.age(worker, 50)
     assert (set(await worker.jobs()), await outages(stage)) == ({job, later}, {})
     await worker.end(later, "failed", retry_after=3600)
-    assert (await stage.caller.status(later)).code == fabric.EngineError.code
+    assert (await stage.session.status(later)).code == fabric.EngineError.code

@@ -48,7 +48,7 @@ async def test_either_legs_failure_frees_both_and_fences_the_other(stage, failin
     legs = [await stage.worker("p", **PREFILL), await stage.worker("d", **DECODE)]
     job = await stage.submit()
     attempt = (await legs[0].jobs())[job]
-    legs[failing].pulse.state = "unhealthy"
+    legs[failing].heartbeat.state = "unhealthy"
     await legs[failing].end(job, "failed")
     assert [await leg.jobs() for leg in legs] == [{}, {}]
     assert await legs[1 - failing].flush(job, attempt, 0, b"late") == REFUSED
@@ -68,7 +68,7 @@ async def test_the_only_pair_gets_a_retry_as_soon_as_its_backoff_is_over(stage, 
 @pytest.mark.parametrize("half", [PREFILL, DECODE])
 async def test_a_job_says_that_half_a_pair_is_not_enough(stage, half):
     await stage.worker(**half)
-    assert "compatible partner" in (await stage.caller.status(await stage.submit())).waiting_for
+    assert "compatible partner" in (await stage.session.status(await stage.submit())).waiting_for
 
 
 def pair(rig, kind, role, **settings):

@@ -27,14 +27,14 @@ async def test_equal_workers_share_the_load_though_only_one_is_measured(stage):
 
 
 async def test_least_loaded_goes_by_the_share_of_slots(stage):
-    await stage.caller.configure(policy="least-loaded")
+    await stage.session.configure(policy="least-loaded")
     await stage.worker("small and fast", capacity=4, pace=0.001)
     await stage.worker("large", capacity=12, pace=0.1)
     assert await spread(stage, 8) == {"small and fast": 2, "large": 6}
 
 
 async def test_round_robin_takes_each_in_turn_whatever_is_warm(stage):
-    await stage.caller.configure(policy="round-robin")
+    await stage.session.configure(policy="round-robin")
     for name, capacity in zip("abc", (3, 30, 300), strict=True):
         await stage.worker(name, capacity=capacity)
     order = [await stage.where(await stage.submit(session="s")) for _ in range(6)]
@@ -70,7 +70,7 @@ async def test_a_session_returns_to_its_worker_but_only_within_its_tenant(stage)
 
 
 async def test_a_conversation_waits_for_its_cache_while_others_pass(stage):
-    await stage.caller.configure(warm_wait=60)
+    await stage.session.configure(warm_wait=60)
     warm = await warm_up(stage, [LONG])
     second = await stage.submit([LONG, "reply", "more"])
     third = await stage.submit([LONG, "reply", "more", "reply", "and more"])
@@ -84,7 +84,7 @@ async def test_a_conversation_waits_for_its_cache_while_others_pass(stage):
 
 
 async def test_the_wait_for_a_cache_is_bounded(stage):
-    await stage.caller.configure(warm_wait=0.05)
+    await stage.session.configure(warm_wait=0.05)
     await warm_up(stage, session="s")
     await stage.submit(session="s")
     job = await stage.submit(session="s")
@@ -96,14 +96,14 @@ async def test_the_wait_for_a_cache_is_bounded(stage):
 
 
 async def test_nobody_waits_for_a_warm_worker_that_is_out_of_service(stage):
-    await stage.caller.configure(warm_wait=60)
+    await stage.session.configure(warm_wait=60)
     await warm_up(stage, session="s")
-    await stage.caller.drain("warm")
+    await stage.session.drain("warm")
     assert await stage.where(await stage.submit(session="s")) == "fast"
 
 
 async def test_a_shared_system_prompt_pins_nobody(stage):
-    await stage.caller.configure(warm_wait=60)
+    await stage.session.configure(warm_wait=60)
     for name in "abcd":
         await stage.worker(name, capacity=100)
     places = collections.Counter(
@@ -133,7 +133,7 @@ async def test_half_an_answer_waits_for_a_worker_that_can_continue_it(stage):
     able = await stage.worker("able")
     other = await stage.submit()
     await stage.worker("unable", continues="no", pace=0.001)
-    first.pulse.state = "unhealthy"
+    first.heartbeat.state = "unhealthy"
     await first.write(job, kind="crashed")
     assert await stage.where(job) == "queued"
     await able.end(other)
@@ -143,14 +143,14 @@ async def test_half_an_answer_waits_for_a_worker_that_can_continue_it(stage):
 async def crash_engines(stage, jobs, times):
     for _ in range(times):
         doomed = await stage.worker(capacity=len(jobs))
-        doomed.pulse.state = "unhealthy"
+        doomed.heartbeat.state = "unhealthy"
         for job in jobs:
             await doomed.write(job, kind="crashed")
 
 
 async def stop_slow_start(stage, worker):
     """Keeps the worker at one suspect, however long the test takes."""
-    key, call = f"{stage.shard.prefix}workers", stage.shard.link.call
+    key, call = f"{stage.shard.prefix}workers", stage.shard.pool.call
     record = json.loads(await call("HGET", key, worker.id))
     await call(
         "HSET", key, worker.id, json.dumps(record | {"first_suspect": record["first_suspect"] + 10**6})

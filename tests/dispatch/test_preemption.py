@@ -17,7 +17,7 @@ async def submit_later(stage, **options):
     """Waits for Redis's next millisecond, since jobs that begin in the same one yield in any order."""
 
     async def now():
-        seconds, micros = await stage.shard.link.call("TIME")
+        seconds, micros = await stage.shard.pool.call("TIME")
         return int(seconds) * 1000 + int(micros) // 1000
 
     before = await now()
@@ -38,8 +38,8 @@ async def test_the_job_with_least_to_lose_yields_and_later_goes_first(stage):
     await a.end(old)
     assert [await stage.where(job) for job in (young, waiting)] == ["a", "queued"]
     _, assignment = await a.start(young)
-    assert assignment.circumstances.base == 4
-    assert (await stage.caller.status(young)).attempts == 1
+    assert assignment.info.base == 4
+    assert (await stage.session.status(young)).attempts == 1
 
 
 async def test_the_lowest_priority_yields_first(stage):
@@ -115,7 +115,7 @@ async def test_a_free_slot_that_a_job_cannot_use_does_not_keep_it_from_preemptin
 
 
 async def test_nobody_yields_to_a_job_that_only_waits_for_its_cache(stage):
-    await stage.caller.configure(warm_wait=60)
+    await stage.session.configure(warm_wait=60)
     warm = await stage.worker("warm")
     await warm.end(await stage.submit(session="s"))
     batch = await stage.submit(**BATCH)

@@ -16,14 +16,14 @@ from tests.support.stored import listed_key, unlisted
 
 async def test_a_busy_shard_holds_what_the_schema_lists_and_nothing_else(rig, stage):
     shard, redis = stage.shard, rig.redis.client
-    await stage.caller.configure(min_version=2, warm_wait=1)
-    await stage.caller.bus.announce(1)
+    await stage.session.configure(min_version=2, warm_wait=1)
+    await stage.session.bus.announce(1)
     worker = await stage.worker(capacity=4, pace=0.01, weights={"m": "base"})
     await stage.worker("p", models=("pd",), role="prefill", pairs_with=("x",))
     await stage.worker("d", models=("pd",), role="decode", pairs_with=("x",))
     await stage.submit(model="pd")
     await stage.submit(model="unserved", queue_timeout=60)
-    await stage.caller.cancel(await stage.submit(model="idle"))
+    await stage.session.cancel(await stage.submit(model="idle"))
     await worker.write(await stage.submit(), kind="crashed")
     job = submission(preemptible=True, session="s", idempotency_key="k")
     job = job._replace(spec=msgspec.structs.replace(job.spec, quota="q", quota_limit=1))
@@ -39,9 +39,9 @@ async def test_a_busy_shard_holds_what_the_schema_lists_and_nothing_else(rig, st
     assert await worker.flush(job.job, (await worker.jobs())[job.job], 0, b"text", metadata) is None
     assert (await consumer.flush(shard, FlushParams(worker.id, "stale", 1), [], {b"": [b""]})).epoch
 
-    assert await unlisted(shard.link, shard.prefix, check_types=True) == []
+    assert await unlisted(shard.pool, shard.prefix, check_types=True) == []
     names = [
-        key.decode().removeprefix(shard.prefix) for key in await shard.link.call("KEYS", f"{shard.prefix}*")
+        key.decode().removeprefix(shard.prefix) for key in await shard.pool.call("KEYS", f"{shard.prefix}*")
     ]
     unseen = {key.pattern for key in SHARD_KEYS.values() if key.kind != "channel"}
     unseen -= {listed_key(name).pattern for name in names}
@@ -50,7 +50,7 @@ async def test_a_busy_shard_holds_what_the_schema_lists_and_nothing_else(rig, st
     await stage.rewrite(job.job, surprise=1)
     redis.hset(shard.key("shard"), "surprise", 1)
     redis.set(f"{shard.prefix}surprise", 1)
-    assert sorted(await unlisted(shard.link, shard.prefix)) == [
+    assert sorted(await unlisted(shard.pool, shard.prefix)) == [
         "job:JOB state surprise",
         "shard surprise",
         "surprise",
@@ -60,7 +60,7 @@ async def test_a_busy_shard_holds_what_the_schema_lists_and_nothing_else(rig, st
 
 async def test_a_repeated_key_call_counts_once(stage, monkeypatch):
     """Each script is run twice, as after a lost reply."""
-    link, keys = stage.caller.bus.link("{keys}"), ApiKeys(stage.caller.bus)
+    link, keys = stage.session.bus.pool("{keys}"), ApiKeys(stage.session.bus)
     run = link.run
 
     async def twice(*args, **options):
@@ -70,7 +70,7 @@ async def test_a_repeated_key_call_counts_once(stage, monkeypatch):
     monkeypatch.setattr(link, "run", twice)
     await keys.create(ApiKey(name="a", tenant="t"))
     assert [await keys.spend("a", 2) > 0 for _ in range(3)] == [False, False, True]
-    assert await unlisted(link, f"{stage.caller.bus.prefix}{{keys}}:", GATEWAY_KEYS, check_types=True) == []
+    assert await unlisted(link, f"{stage.session.bus.prefix}{{keys}}:", GATEWAY_KEYS, check_types=True) == []
     await keys.revoke("a")
     assert await keys.all() == []
 

@@ -19,11 +19,11 @@ async def test_a_worker_without_the_route_passes_them_on_and_stays_in_service(st
         job = await stage.submit(route=TOKENIZE)
         await workers[await stage.where(job)].end(job, "not_found")
         await workers[await stage.where(job)].end(job)
-    assert [worker.state for worker in (await stage.caller.fleet()).workers] == ["ready", "ready"]
+    assert [worker.state for worker in (await stage.session.fleet()).workers] == ["ready", "ready"]
 
 
 async def test_they_do_not_bring_an_ejected_model_back(stage):
     worker = await stage.worker()
     await worker.end(await stage.submit(), "denied")
     await worker.end(await stage.submit(route=TOKENIZE))
-    assert list((await stage.caller.fleet()).workers[0].out_of_service) == ["m"]
+    assert list((await stage.session.fleet()).workers[0].out_of_service) == ["m"]

@@ -41,7 +41,7 @@ async def test_an_outdated_process_is_told_to_upgrade_and_writes_nothing(rig, st
             producer.sweep(stage.shard),
             producer.cancel(stage.shard, job, "no"),
             consumer.depart(stage.shard, worker.id),
-            stage.caller.configure(min_version=1),
+            stage.session.configure(min_version=1),
         ):
             with pytest.raises(
                 UpgradeRequired, match=f"version {SCRIPT_VERSION + 1} or later.*Upgrade"
@@ -53,29 +53,29 @@ async def test_an_outdated_process_is_told_to_upgrade_and_writes_nothing(rig, st
 
 
 async def test_an_operator_sets_the_minimum_no_higher_than_their_own_version(rig, stage):
-    assert (await stage.caller.configure()).min_version == 1
+    assert (await stage.session.configure()).min_version == 1
     with pytest.raises(InvalidRequest, match="min_version"):
-        await stage.caller.configure(min_version=SCRIPT_VERSION + 1)
-    settings = await stage.caller.configure(min_version=SCRIPT_VERSION, max_yields=7)
+        await stage.session.configure(min_version=SCRIPT_VERSION + 1)
+    settings = await stage.session.configure(min_version=SCRIPT_VERSION, max_yields=7)
     assert (settings.min_version, settings.max_yields) == (SCRIPT_VERSION, 7)
-    assert (await stage.caller.fleet()).shards[0].settings == settings
+    assert (await stage.session.fleet()).shards[0].settings == settings
     await stage.submit()
-    assert (await stage.caller.configure(min_version=1)).min_version == 1
+    assert (await stage.session.configure(min_version=1)).min_version == 1
 
 
 async def test_a_release_that_needs_it_raises_the_minimum_itself(stage, monkeypatch):
     monkeypatch.setattr(versions, "OLDEST_COMPATIBLE", SCRIPT_VERSION)
     await stage.shard.run(scripts.Script("sweep"), {})
-    assert (await stage.caller.configure()).min_version == SCRIPT_VERSION
+    assert (await stage.session.configure()).min_version == SCRIPT_VERSION
 
 
 async def test_settings_stay_readable_to_earlier_and_later_releases(rig, stage):
     redis, anchor = rig.redis.client, f"{stage.shard.prefix}shard"
-    settings = await stage.caller.configure()
-    await stage.caller.configure(**{name: getattr(settings, name) for name in settings.__struct_fields__})
+    settings = await stage.session.configure()
+    await stage.session.configure(**{name: getattr(settings, name) for name in settings.__struct_fields__})
     assert json.loads(redis.hget(anchor, "settings")).keys() == SETTINGS_OF_0_1_0
     redis.hset(anchor, mapping={"settings": '{"max_yields": 9, "later": 1}', "later_still": "true"})
-    assert (await admin.survey(stage.shard))[0].settings.max_yields == 9
+    assert (await admin.snapshot(stage.shard))[0].settings.max_yields == 9
     redis.hdel(anchor, "settings", "later_still")
 
 
@@ -89,7 +89,7 @@ async def test_status_shows_versions_what_resumes_and_weights_that_differ(rig, s
     del profile["version"], profile["script_version"]
     rig.redis.client.hset(profiles, old.id, json.dumps(profile))
 
-    _, new, old, other = (line.text for line in status._workers(await stage.caller.fleet()))
+    _, new, old, other = (line.text for line in status._workers(await stage.session.fleet()))
     assert f" {metadata.version('inference-fabric')}/{SCRIPT_VERSION} " in new and " 0.1.0/1 " in old
     assert new.endswith("m (continues text+json?+token_ids; weights base), n (continues)")
     assert other.endswith("m (continues; weights tuned), n (continues)")

@@ -2,24 +2,24 @@ import pytest
 
 import fabric
 from fabric.worker.engine.engine import Engine
-from tests.engines.wire import Wire
+from tests.engines.scripted import ScriptedEngine
 
 
 @pytest.fixture
-async def wire():
-    async with Wire() as wire:
-        yield wire
+async def server():
+    async with ScriptedEngine() as server:
+        yield server
 
 
 @pytest.fixture
-async def connect(wire):
-    """Makes an Engine for the wire. With `kind`, it has been found to be of that kind."""
+async def connect(server):
+    """Makes an Engine for the server. With `kind`, it has been found to be of that kind."""
     engines = []
 
     async def connect(kind=None, url=None, **options):
-        engines.append(engine := Engine(url or wire.url, **options))
+        engines.append(engine := Engine(url or server.url, **options))
         if kind:
-            wire.poses_as(kind)
+            server.poses_as(kind)
             await engine.describe()
         return engine
 

@@ -12,7 +12,7 @@ from fabric.testing import SimulatedEngine
 from fabric.worker.engine import output
 from fabric.worker.engine.engine import Engine
 from tests.engines.finals import ROUTES, final_message, request_for, words_of
-from tests.engines.wire import answer_in, attempt, payloads
+from tests.engines.scripted import answer_in, attempt, payloads
 
 IMAGE = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AA=="}}
 
@@ -65,7 +65,7 @@ async def test_a_sampled_answer_goes_on_from_wherever_it_is_cut(start, monkeypat
         [random.randint(5, 15) for _ in range(3)],
     ):
         stream, last = await through_cuts(pairs, ROUTES[api], body, cuts)
-        assert last.kind == "done", (cuts, last.ending)
+        assert last.kind == "done", (cuts, last.result)
         final = final_message(api, stream)
         reading = words_of(final, kind)
         assert (reading.tokens, final.finish) == (words_of(unbroken, kind).tokens, unbroken.finish)
@@ -92,7 +92,7 @@ async def test_by_token_ids_every_cut_gives_exactly_the_unbroken_answer(start, s
         tokens = pair[0].stats().tokens
         stream, last = await through_cuts([pair], routes.CHAT, body, [after])
         assert final_message("chat", stream) == final_message("chat", unbroken), after
-        assert last.ending.output_tokens == usage["completion_tokens"], after
+        assert last.result.output_tokens == usage["completion_tokens"], after
         assert pair[0].stats().tokens - tokens < usage["completion_tokens"] + 12, "it was replayed"
 
 
@@ -191,20 +191,20 @@ async def test_an_engine_with_only_chat_serves_the_other_apis_and_resumes_them(s
     ]
     items = [json.loads(reply.data)["output" if api == "responses" else "content"] for reply in unary]
     kinds = [[item["type"] for item in found if item.get("text", "-").strip()] for found in items]
-    assert (kinds[1], unary[1].ending.output_tokens) == (kinds[0], unary[0].ending.output_tokens)
+    assert (kinds[1], unary[1].result.output_tokens) == (kinds[0], unary[0].result.output_tokens)
 
 
 async def test_what_chat_cannot_express_is_refused_by_name(start):
     _, engine = await start(chat_only=True)
     refused = await attempt(engine, request_for("responses", previous_response_id="resp_1"), routes.RESPONSES)
-    assert (refused.kind, refused.ending.refusal.status) == ("rejected", 400)
-    assert "previous_response_id" in json.loads(refused.ending.refusal.body)["error"]["message"]
+    assert (refused.kind, refused.result.upstream_error.status) == ("rejected", 400)
+    assert "previous_response_id" in json.loads(refused.result.upstream_error.body)["error"]["message"]
 
 
 async def test_a_404_about_the_request_does_not_pass_for_a_missing_route(start):
     _, engine = await start()
     refused = await attempt(engine, request_for("responses", previous_response_id="resp_1"), routes.RESPONSES)
-    assert refused.ending.refusal.status == 404
+    assert refused.result.upstream_error.status == 404
     assert (await attempt(engine, request_for("responses"), routes.RESPONSES)).response_id
 
 

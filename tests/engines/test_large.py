@@ -6,7 +6,7 @@ import tracemalloc
 
 import pytest
 
-from fabric.core.spec import specify
+from fabric.core.spec import make_spec
 from fabric.gateway.parsing import has_miscased_model, parse_body
 from fabric.jobs import JobOptions
 from fabric.protocol import routes
@@ -14,7 +14,7 @@ from fabric.protocol.body import edit
 from fabric.protocol.params import RequestParams
 from fabric.worker.engine.address import EngineAddress
 from fabric.worker.engine.http import HttpPool
-from tests.engines.wire import document, event, head, reply, run, says
+from tests.engines.scripted import document, event, head, reply, run, says
 
 MANY = 600_000
 ITEMS = b"[%b[]]" % (b"[]," * MANY)
@@ -38,14 +38,14 @@ MESSAGES = [
         pytest.param(routes.MESSAGES, b'"tools":' + ITEMS, id="typed"),
     ],
 )
-async def test_a_body_of_tiny_items_costs_what_any_body_of_its_size_does(wire, engine, route, fields):
+async def test_a_body_of_tiny_items_costs_what_any_body_of_its_size_does(server, engine, route, fields):
     body = b'{"model":"alias","stream":true,"temperature":0,%b}' % fields
-    wire.replies.append(reply(*map(event, MESSAGES)) if route == routes.MESSAGES else reply(says("hi")))
+    server.replies.append(reply(*map(event, MESSAGES)) if route == routes.MESSAGES else reply(says("hi")))
     tracemalloc.start()
     try:
         request = parse_body(route, "", body, {})
         assert not has_miscased_model(request)
-        specify(request, "alias", JobOptions(), False, "", None)
+        make_spec(request, "alias", JobOptions(), False, "", None)
         output = await run(engine, request, engine_model="m")
         _, peak = tracemalloc.get_traced_memory()
     finally:
@@ -53,13 +53,15 @@ async def test_a_body_of_tiny_items_costs_what_any_body_of_its_size_does(wire, e
     assert peak < 10 * len(body)  # parsed, it takes over 20 times its size
     assert output.kind == "done" and b"hi" in output.data
     assert not output.needs and {resume for _, resume, _ in output.writes} <= {"never", "finished"}
-    assert json.loads(wire.requests[0].body)["model"] == "m"
+    assert json.loads(server.requests[0].body)["model"] == "m"
 
 
-async def test_a_body_of_tiny_items_is_not_translated(wire, engine):
-    wire.replies += [document({}, 404)] * 2
+async def test_a_body_of_tiny_items_is_not_translated(server, engine):
+    server.replies += [document({}, 404)] * 2
     output = await run(engine, parse_body(routes.MESSAGES, "", b'{"model":"m","tools":%b}' % ITEMS, {}))
-    assert output.ending.refusal.status == 400 and b"500,000 commas" in output.ending.refusal.body
+    assert (
+        output.result.upstream_error.status == 400 and b"500,000 commas" in output.result.upstream_error.body
+    )
 
 
 def test_a_large_body_with_few_fields_is_edited_in_place():
@@ -75,7 +77,7 @@ def test_prompts_are_counted_without_being_parsed(prompt, choices):
     assert RequestParams.read(routes.COMPLETIONS, body).choices == 2 * choices
 
 
-async def test_fast_replies_take_turns_so_that_the_loop_goes_on(wire):
+async def test_fast_replies_take_turns_so_that_the_loop_goes_on(server):
     size, turns, reads = 3 << 20, 0, []
 
     class Receiver:
@@ -88,8 +90,8 @@ async def test_fast_replies_take_turns_so_that_the_loop_goes_on(wire):
         def time_left(self):
             return None
 
-    wire.replies += [[head(framing=f"Content-Length: {size}") + b"x" * size]] * 16
-    pool = HttpPool(EngineAddress(wire.url, {}))
+    server.replies += [[head(framing=f"Content-Length: {size}") + b"x" * size]] * 16
+    pool = HttpPool(EngineAddress(server.url, {}))
     calls = asyncio.gather(*(pool.send(b"POST / HTTP/1.1\r\nHost: a\r\n\r\n", Receiver()) for _ in range(16)))
     while not calls.done():
         turns += 1

@@ -9,7 +9,7 @@ from fabric.errors import InvalidRequest
 from fabric.protocol import routes
 from fabric.testing import read
 from fabric.worker.engine.call import Leg
-from tests.engines.wire import attempt, chat, document
+from tests.engines.scripted import attempt, chat, document
 from tests.support import free_port, until
 from tests.support.rig import Rig
 
@@ -206,10 +206,10 @@ FD = FAR | {"connector_port": "9000", "device_ids": "0"}
         (("fastdeploy", FD | {"host": "::1"}), ("fastdeploy", FD | {"host": "::1"}), False),
     ],
 )
-async def test_who_may_be_paired_across_two_machines(wire, connect, monkeypatch, prefill, decode, paired):
+async def test_who_may_be_paired_across_two_machines(server, connect, monkeypatch, prefill, decode, paired):
     async def tags(role, kind, peer, server_info=()):
         monkeypatch.setattr("socket.gethostname", lambda: role)
-        wire.pages["/server_info"] = document(dict(server_info))
+        server.pages["/server_info"] = document(dict(server_info))
         return set((await (await connect(kind)).pairing(role, peer)).pairs_with)
 
     assert bool(await tags("prefill", *prefill) & await tags("decode", *decode)) == paired
@@ -226,21 +226,21 @@ async def test_who_may_be_paired_across_two_machines(wire, connect, monkeypatch,
         ("fastdeploy", FD | {"transfer_protocol": "rdma"}, "rdma_ports"),
     ],
 )
-async def test_a_role_that_cannot_work_says_why(wire, connect, kind, peer, message):
-    wire.pages["/server_info"] = document({"disaggregation_mode": "decode"})
+async def test_a_role_that_cannot_work_says_why(server, connect, kind, peer, message):
+    server.pages["/server_info"] = document({"disaggregation_mode": "decode"})
     with pytest.raises(InvalidRequest, match=message):
         await (await connect(kind)).pairing("prefill", peer)
 
 
-async def test_vllms_legs_as_its_own_proxy_sends_them(wire, engine):
+async def test_vllms_legs_as_its_own_proxy_sends_them(server, engine):
     body = chat(max_completion_tokens=9, min_tokens=3, min_completion_tokens=3, stream_options={}, zeta=1)
     blocks = {"remote_block_ids": [[1, 2]], "unheard_of": None}
-    wire.replies.append(document({"choices": [{"finish_reason": "length"}], "kv_transfer_params": blocks}))
+    server.replies.append(document({"choices": [{"finish_reason": "length"}], "kv_transfer_params": blocks}))
     handoff = (await attempt(engine, body, leg=Leg("prefill", "one", {}, {}))).data
     await attempt(engine, body, leg=Leg("decode", "one", {}, {}, handoff), headers={"x-request-id": "theirs"})
     await attempt(engine, body, leg=Leg("decode", "two", {}, {}))
 
-    prefill, decode, without_blocks = wire.requests
+    prefill, decode, without_blocks = server.requests
     remote = dict.fromkeys(f"remote_{name}" for name in ("engine_id", "block_ids", "host", "port"))
     params = {"do_remote_decode": True, "do_remote_prefill": False, **remote}
     assert prefill.json == chat(
@@ -254,11 +254,11 @@ async def test_vllms_legs_as_its_own_proxy_sends_them(wire, engine):
     )
 
 
-async def test_sglangs_legs_are_identical_and_each_attempt_has_its_own_room(wire, connect):
+async def test_sglangs_legs_are_identical_and_each_attempt_has_its_own_room(server, connect):
     engine, peer = await connect("sglang"), {"host": "fd00::1", "bootstrap_port": 8998}
     for role, token in (("prefill", "one"), ("decode", "one"), ("decode", "two")):
         await attempt(engine, leg=Leg(role, token, peer, {}))
-    prefill, decode, later = (request.json for request in wire.requests)
+    prefill, decode, later = (request.json for request in server.requests)
     assert prefill == decode
     assert prefill.pop("bootstrap_room") != later["bootstrap_room"]
     assert prefill == chat(bootstrap_host="[fd00::1]", bootstrap_port=8998)

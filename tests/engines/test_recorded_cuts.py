@@ -13,7 +13,7 @@ from fabric.worker.engine import output
 from fabric.worker.engine.engine import Engine
 from tests import captures
 from tests.engines.finals import final_message
-from tests.engines.wire import CLOSE, DONE, Wire, attempt, call_piece, chunk, cut, reply, usage
+from tests.engines.scripted import CLOSE, DONE, ScriptedEngine, attempt, call_piece, chunk, cut, reply, usage
 
 NAMES = [
     f"vllm/{api}_{kind}_stream"
@@ -22,7 +22,7 @@ NAMES = [
 ]
 
 
-class RecordedEngine(Wire):
+class RecordedEngine(ScriptedEngine):
     """Plays a recording. Given a prefix in llama.cpp's fields, it says the rest of the recorded answer."""
 
     def __init__(self, capture, answer, cuts, random):
@@ -71,9 +71,9 @@ class RecordedEngine(Wire):
 
 
 async def read_through(capture, answer, cuts, seed):
-    async with RecordedEngine(capture, answer, cuts, Random(seed)) as wire:
-        wire.poses_as("llamacpp")
-        engine, stream, delivered = Engine(wire.url), b"", b""
+    async with RecordedEngine(capture, answer, cuts, Random(seed)) as server:
+        server.poses_as("llamacpp")
+        engine, stream, delivered = Engine(server.url), b"", b""
         await engine.describe()
         for _ in range(len(cuts) + 1):
             last = await attempt(engine, capture.request, capture.route, delivered=delivered)
@@ -81,7 +81,7 @@ async def read_through(capture, answer, cuts, seed):
             if last.kind != "crashed":
                 break
         engine.close()
-    assert last.kind == "done", last.ending
+    assert last.kind == "done", last.result
     return stream
 
 

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from fabric.protocol import routes
 from fabric.worker.engine.faults import EndAttempt
 from fabric.worker.resume.stitch import Repeat
-from tests.engines.wire import (
+from tests.engines.scripted import (
     CLOSE,
     DONE,
     HANG,
@@ -40,14 +40,14 @@ def text(words, finish=None, **more):
     return event({"id": "first", "choices": [{"index": 0, "text": words, "finish_reason": finish, **more}]})
 
 
-async def test_a_chat_goes_on_as_one_answer(wire, engine):
-    wire.replies.append(reply(REST.removesuffix(DONE), usage(12, 1), DONE))
+async def test_a_chat_goes_on_as_one_answer(server, engine):
+    server.replies.append(reply(REST.removesuffix(DONE), usage(12, 1), DONE))
     output = await attempt(engine, chat(zeta=1), delivered=HALF)
-    assert wire.requests[0].json == chat(zeta=1, **FLAGS) | {
+    assert server.requests[0].json == chat(zeta=1, **FLAGS) | {
         "messages": [*chat()["messages"], assistant("One two")]
     }
     assert payloads(HALF + output.data) == payloads(says("One", " two", " three") + usage(10, 3))
-    assert (output.ending.input_tokens, output.ending.output_tokens) == (10, 3)
+    assert (output.result.input_tokens, output.result.output_tokens) == (10, 3)
 
 
 @pytest.mark.parametrize(
@@ -69,15 +69,15 @@ async def test_a_chat_goes_on_as_one_answer(wire, engine):
         ("ollama", {"max_completion_tokens": 9}, {"max_tokens": 7, "max_completion_tokens": 7}),
     ],
 )
-async def test_token_limits_are_carried_over(wire, connect, kind, given, sent):
+async def test_token_limits_are_carried_over(server, connect, kind, given, sent):
     await attempt(await connect(kind, continuation="on"), chat(**given), delivered=HALF)
-    assert {k: v for k, v in wire.requests[0].json.items() if k not in chat(**FLAGS)} == sent
+    assert {k: v for k, v in server.requests[0].json.items() if k not in chat(**FLAGS)} == sent
 
 
-async def test_the_engines_running_count_is_preferred_to_counting_events(wire, engine):
+async def test_the_engines_running_count_is_preferred_to_counting_events(server, engine):
     delivered = event(payloads(usage(4, 6))[0] | payloads(chunk("Six tokens in one event"))[0])
     await attempt(engine, chat(max_tokens=10), delivered=delivered)
-    assert wire.requests[0].json["max_tokens"] == 4
+    assert server.requests[0].json["max_tokens"] == 4
 
 
 @pytest.mark.parametrize(
@@ -88,10 +88,10 @@ async def test_the_engines_running_count_is_preferred_to_counting_events(wire, e
         (chat(), says("a"), "stop"),
     ],
 )
-async def test_an_answer_that_was_all_delivered_needs_no_engine(wire, engine, body, delivered, finish):
+async def test_an_answer_that_was_all_delivered_needs_no_engine(server, engine, body, delivered, finish):
     output = await attempt(engine, body, delivered=delivered)
     stream = delivered + output.data
-    assert (output.kind, wire.requests, answer_in(stream).finish_reason) == ("done", [], finish)
+    assert (output.kind, server.requests, answer_in(stream).finish_reason) == ("done", [], finish)
     assert stream.count(DONE) == stream.count(b'"%b"' % finish.encode()) == 1
 
 
@@ -104,10 +104,10 @@ async def test_an_answer_that_was_all_delivered_needs_no_engine(wire, engine, bo
         ("sglang", {}, [{"role": "user", "content": "Count: "}, assistant("One two")]),
     ],
 )
-async def test_a_callers_last_assistant_message_keeps_its_meaning(wire, connect, kind, flags, tail):
+async def test_a_callers_last_assistant_message_keeps_its_meaning(server, connect, kind, flags, tail):
     body = chat(messages=[*chat()["messages"], assistant("Count: ")], **flags)
     await attempt(await connect(kind, continuation="on"), body, delivered=HALF)
-    assert wire.requests[0].json["messages"][1:] == tail
+    assert server.requests[0].json["messages"][1:] == tail
 
 
 @pytest.mark.parametrize(
@@ -119,16 +119,16 @@ async def test_a_callers_last_assistant_message_keeps_its_meaning(wire, connect,
         ({"echo": True}, text("Go:"), 14),
     ],
 )
-async def test_a_completion_goes_on_from_a_longer_prompt(wire, engine, fields, echo, limit):
+async def test_a_completion_goes_on_from_a_longer_prompt(server, engine, fields, echo, limit):
     body, delivered = {"model": "m", "prompt": "Go:", "stream": True}, echo + text(" a") + text(" b")
-    wire.replies.append(reply(text(" c", "stop"), DONE))
+    server.replies.append(reply(text(" c", "stop"), DONE))
     output = await attempt(engine, body | fields, routes.COMPLETIONS, delivered=delivered)
-    assert wire.requests[0].json == body | {"prompt": "Go: a b", "max_tokens": limit}
+    assert server.requests[0].json == body | {"prompt": "Go: a b", "max_tokens": limit}
     assert (output.kind, answer_in(output.data).text) == ("done", " c")
 
 
-async def test_logprob_offsets_go_on_counting(wire, engine):
-    wire.replies.append(reply(text(" c", "stop", logprobs={"text_offset": [0]}), DONE))
+async def test_logprob_offsets_go_on_counting(server, engine):
+    server.replies.append(reply(text(" c", "stop", logprobs={"text_offset": [0]}), DONE))
     body = {"model": "m", "prompt": "Go:", "stream": True, "logprobs": 1}
     output = await attempt(
         engine, body, routes.COMPLETIONS, delivered=text(" ab", logprobs={"text_offset": [0]})
@@ -136,8 +136,8 @@ async def test_logprob_offsets_go_on_counting(wire, engine):
     assert payloads(output.data)[0]["choices"][0]["logprobs"] == {"text_offset": [3]}
 
 
-async def test_a_stop_string_across_the_seam_still_stops(wire, engine):
-    wire.replies.append(reply(says(" th", "ree four", id="second", finish=None), HANG))
+async def test_a_stop_string_across_the_seam_still_stops(server, engine):
+    server.replies.append(reply(says(" th", "ree four", id="second", finish=None), HANG))
     output = await attempt(engine, chat(stop=["two three"]), delivered=HALF)
     answer = answer_in(HALF + output.data)
     assert (output.kind, answer.finish_reason, output.data.endswith(DONE)) == ("done", "stop", True)
@@ -147,10 +147,10 @@ async def test_a_stop_string_across_the_seam_still_stops(wire, engine):
 @pytest.mark.parametrize(
     ("padded", "whole"), [(20, "One\ntwo"), (24, "One\n\ntwo")], ids=["trims", "does not"]
 )
-async def test_whitespace_that_a_template_trims_is_not_said_twice(wire, engine, padded, whole):
-    wire.answers_probes = False
-    wire.replies += [reply(chunk("am", finish="length"), usage(size, 1), DONE) for size in (20, 20, padded)]
-    wire.replies.append(reply(says("\n", "two")))
+async def test_whitespace_that_a_template_trims_is_not_said_twice(server, engine, padded, whole):
+    server.answers_probes = False
+    server.replies += [reply(chunk("am", finish="length"), usage(size, 1), DONE) for size in (20, 20, padded)]
+    server.replies.append(reply(says("\n", "two")))
     delivered = says("One", "\n", finish=None)
     assert answer_in(delivered + (await attempt(engine, delivered=delivered)).data).text == whole
 
@@ -182,11 +182,11 @@ async def test_whitespace_that_a_template_trims_is_not_said_twice(wire, engine, 
     ],
 )
 async def test_the_way_on_depends_on_the_request_and_the_output(
-    wire, engine, fields, output, sampled, greedy
+    server, engine, fields, output, sampled, greedy
 ):
     samplings = [({}, sampled), ({"seed": -1}, sampled), ({"temperature": 0}, greedy), ({"seed": 0}, greedy)]
     for sampling, resume in samplings:
-        wire.replies.append(reply(output, CLOSE))
+        server.replies.append(reply(output, CLOSE))
         first = await attempt(engine, chat(**fields, **sampling), hold=False)
         assert (first.data, first.resume) == (output, resume)
         if resume == "never" and not first.needs:
@@ -198,12 +198,12 @@ async def replayer(connect):
     return await connect("vllm", continuation="off")
 
 
-async def test_a_replay_may_cut_its_text_elsewhere(wire, replayer):
-    wire.replies.append(
+async def test_a_replay_may_cut_its_text_elsewhere(server, replayer):
+    server.replies.append(
         reply(says("O", "ne tw", "o th", "ree", id="second").removesuffix(DONE), usage(5, 4), DONE)
     )
     output = await attempt(replayer, GREEDY, delivered=HALF)
-    assert wire.requests[0].json == GREEDY
+    assert server.requests[0].json == GREEDY
     assert payloads(HALF + output.data) == payloads(says("One", " two", " th", "ree") + usage(5, 4))
 
 
@@ -219,8 +219,8 @@ async def test_a_replay_may_cut_its_text_elsewhere(wire, replayer):
     ],
     ids=["at once", "in the last word", "shorter", "reasoning", "a call", "unreadable"],
 )
-async def test_a_replay_that_differs_delivers_nothing(wire, replayer, again):
-    wire.replies.append(reply(again))
+async def test_a_replay_that_differs_delivers_nothing(server, replayer, again):
+    server.replies.append(reply(again))
     output = await attempt(replayer, GREEDY, delivered=HALF)
     assert (output.kind, output.data) == ("interrupted", b"")
 
@@ -237,10 +237,10 @@ def test_a_repeat_lets_through_exactly_what_follows_the_same_text(said, pieces):
             assert not any(map(repeat.strip, pieces))
 
 
-async def test_a_replayed_tool_call_keeps_its_first_id(wire, replayer):
+async def test_a_replayed_tool_call_keeps_its_first_id(server, replayer):
     delivered = call_piece(0, '{"x"', "f")
     again = [call_piece(0, "{", "f", id="new"), call_piece(0, '"x":1}'), call_piece(1, "{}", "g")]
-    wire.replies.append(reply(*again, chunk(finish="tool_calls"), DONE))
+    server.replies.append(reply(*again, chunk(finish="tool_calls"), DONE))
     output = await attempt(replayer, GREEDY, delivered=delivered)
     assert [(call["id"], call["function"]) for call in answer_in(delivered + output.data).tool_calls] == [
         ("call-f", {"name": "f", "arguments": '{"x":1}'}),
@@ -249,43 +249,43 @@ async def test_a_replayed_tool_call_keeps_its_first_id(wire, replayer):
     assert b'"f"' not in output.data
 
 
-async def test_a_replayed_choice_that_had_finished_does_not_finish_again(wire, replayer):
+async def test_a_replayed_choice_that_had_finished_does_not_finish_again(server, replayer):
     delivered = chunk("a") + chunk("x", index=1) + chunk(finish="stop")
     rest = chunk("y", index=1) + chunk(index=1, finish="stop") + DONE
-    wire.replies.append(reply(delivered, rest))
+    server.replies.append(reply(delivered, rest))
     output = await attempt(replayer, GREEDY | {"n": 2}, delivered=delivered)
     assert (output.kind, payloads(output.data)) == ("done", payloads(rest))
 
 
-async def test_a_refused_continuation_is_replayed_or_interrupted_but_not_the_callers_error(wire, engine):
-    wire.replies += [document({}, 400), document({}, 400), reply(says("One two", " three"))]
+async def test_a_refused_continuation_is_replayed_or_interrupted_but_not_the_callers_error(server, engine):
+    server.replies += [document({}, 400), document({}, 400), reply(says("One two", " three"))]
     sampled = await attempt(engine, delivered=HALF)
-    assert (sampled.kind, sampled.ending.refusal) == ("interrupted", None)
+    assert (sampled.kind, sampled.result.upstream_error) == ("interrupted", None)
     assert answer_in((await attempt(engine, GREEDY, delivered=HALF)).data).text == " three"
 
 
-async def test_a_rest_that_is_not_streamed_is_not_delivered(wire, engine):
-    wire.replies.append(document({"choices": [{"message": assistant(" three"), "finish_reason": "stop"}]}))
+async def test_a_rest_that_is_not_streamed_is_not_delivered(server, engine):
+    server.replies.append(document({"choices": [{"message": assistant(" three"), "finish_reason": "stop"}]}))
     output = await attempt(engine, delivered=HALF)
     assert (output.kind, output.data) == ("failed", b"")
 
 
 @pytest.mark.parametrize("held", [call_piece(0, '{"x"', "f"), chunk(reasoning="hm") + chunk(" three")])
-async def test_hold_lets_text_through_until_the_first_chunk_that_cannot_be_continued(wire, engine, held):
+async def test_hold_lets_text_through_until_the_first_chunk_that_cannot_be_continued(server, engine, held):
     end = chunk(finish="stop") + DONE
-    wire.replies += [reply(HALF, held, CLOSE), reply(HALF, held, end)]
+    server.replies += [reply(HALF, held, CLOSE), reply(HALF, held, end)]
     broken, whole = await attempt(engine, hold=True), await attempt(engine, hold=True)
     assert (broken.data, broken.resume) == (HALF, "continue")
     assert (whole.data, whole.writes[-1][0]) == (HALF + held + end, held + end)
 
 
-async def test_hold_keeps_everything_back_on_an_engine_that_does_not_continue(wire, replayer):
-    wire.replies.append(reply(HALF, CLOSE))
+async def test_hold_keeps_everything_back_on_an_engine_that_does_not_continue(server, replayer):
+    server.replies.append(reply(HALF, CLOSE))
     assert (await attempt(replayer, hold=True)).data == b""
 
 
-async def test_half_a_character_survives_the_seam(wire, engine):
-    wire.replies.append(reply(chunk("?", finish="stop").replace(b"?", b"\\ude00"), DONE))
+async def test_half_a_character_survives_the_seam(server, engine):
+    server.replies.append(reply(chunk("?", finish="stop").replace(b"?", b"\\ude00"), DONE))
     output = await attempt(engine, delivered=chunk("?").replace(b"?", b"\\ud83d"))
-    assert json.loads(wire.requests[0].body)["messages"][-1] == assistant("\ud83d")
+    assert json.loads(server.requests[0].body)["messages"][-1] == assistant("\ud83d")
     assert (output.kind, b"\\ude00" in output.data) == ("done", True)

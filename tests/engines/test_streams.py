@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from fabric.jobs import Request
 from fabric.protocol import routes, sse
 from fabric.protocol.chat import ChatAccumulator
-from tests.engines.wire import (
+from tests.engines.scripted import (
     CLOSE,
     DONE,
     HANG,
@@ -66,10 +66,10 @@ def read(data):
 
 
 @pytest.mark.parametrize("spelling", SPELLINGS)
-async def test_any_spelling_in_any_pieces_gives_the_same_text(wire, engine, spelling):
+async def test_any_spelling_in_any_pieces_gives_the_same_text(server, engine, spelling):
     stream, random = SPELLINGS[spelling], Random(spelling)
     for pieces in (1, 3, 30, len(stream)):
-        wire.replies.append(reply(*cut(stream, random, pieces)))
+        server.replies.append(reply(*cut(stream, random, pieces)))
         output = await attempt(engine)
         answer = read(output.data)
         assert (output.kind, answer.text, answer.finish_reason) == ("done", "".join(WORDS), "stop")
@@ -90,30 +90,30 @@ def test_the_splitter_finds_the_same_payloads_wherever_reads_end(events, newline
     assert [sse.payload(e).decode() for e in found] == ["\n".join(lines) for lines in events]
 
 
-async def test_an_event_of_megabytes(wire, engine):
+async def test_an_event_of_megabytes(server, engine):
     stream = says("é" * 2_000_000, "end")
-    wire.replies.append(reply(*cut(stream, Random(1), 200)))
+    server.replies.append(reply(*cut(stream, Random(1), 200)))
     output = await attempt(engine)
     assert output.kind == "done"
     assert output.data == stream
 
 
 @pytest.mark.parametrize("odd", [b'"logprobs": -Infinity', b'"note": "\\ud83d"', b'"note": "\xff"'])
-async def test_json_that_is_not_quite_json_passes(wire, engine, odd):
+async def test_json_that_is_not_quite_json_passes(server, engine, odd):
     stream = says("a", "b").replace(b'"delta": {', b'%b, "delta": {' % odd)
-    wire.replies.append(reply(stream))
+    server.replies.append(reply(stream))
     output = await attempt(engine)
     assert (output.kind, output.data, read(output.data).text) == ("done", stream, "ab")
 
 
-async def test_interleaved_tool_calls_stay_apart(wire, engine):
+async def test_interleaved_tool_calls_stay_apart(server, engine):
     pieces = [
         call_piece(0, "", "f"),
         call_piece(1, '{"y"', "g"),
         call_piece(0, '{"x":1}'),
         call_piece(1, ":2}"),
     ]
-    wire.replies.append(reply(*pieces, chunk(finish="tool_calls"), DONE))
+    server.replies.append(reply(*pieces, chunk(finish="tool_calls"), DONE))
     output = await attempt(engine)
     assert output.data.startswith(b"".join(pieces))
     assert [(call["id"], call["function"]) for call in read(output.data).tool_calls] == [
@@ -122,9 +122,9 @@ async def test_interleaved_tool_calls_stay_apart(wire, engine):
     ]
 
 
-async def test_choices_that_finish_apart_are_done_only_with_the_last(wire, engine):
+async def test_choices_that_finish_apart_are_done_only_with_the_last(server, engine):
     early = chunk("a") + chunk("x", index=1) + chunk(finish="stop") + chunk("y", index=1)
-    wire.replies += [reply(early, DONE), reply(early, chunk(finish="length", index=1), DONE)]
+    server.replies += [reply(early, DONE), reply(early, chunk(finish="length", index=1), DONE)]
     assert (await attempt(engine, chat(n=2))).kind == "failed"
     output = await attempt(engine, chat(n=2))
     answers = [answer_in(output.data, index) for index in (0, 1)]
@@ -133,24 +133,24 @@ async def test_choices_that_finish_apart_are_done_only_with_the_last(wire, engin
 
 
 @pytest.mark.parametrize("beside_text", [False, True])
-async def test_usage_arrives_alone_or_beside_the_last_text(wire, engine, beside_text):
+async def test_usage_arrives_alone_or_beside_the_last_text(server, engine, beside_text):
     last, counts = chunk("b", finish="stop"), usage(5, 7)
     end = event(payloads(counts)[0] | payloads(last)[0]) if beside_text else last + counts
-    wire.replies.append(reply(chunk("a"), end, DONE))
+    server.replies.append(reply(chunk("a"), end, DONE))
     output = await attempt(engine, chat(stream_options={"include_usage": True}))
     assert output.data == chunk("a") + end + DONE
-    assert (output.ending.input_tokens, output.ending.output_tokens) == (5, 7)
+    assert (output.result.input_tokens, output.result.output_tokens) == (5, 7)
     assert (read(output.data).text, read(output.data).usage.completion_tokens) == ("ab", 7)
 
 
-async def test_unheard_of_fields_pass_both_ways_to_the_byte(wire, engine):
+async def test_unheard_of_fields_pass_both_ways_to_the_byte(server, engine):
     body = b'{ "model":"m",\n"stream":true, "messages":[{"reasoning":"\\u00e9"}], "zeta":1.10, "big":1e999 }'
     logprobs = event({"choices": [{"delta": {"content": "a"}, "logprobs": {"content": []}}], "zeta": [1]})
     stream = chunk(reasoning="r") + chunk(reasoning_content="s") + logprobs + chunk(sparkle={"x": 1})
     stream += event({"choices": "unheard of"}) + chunk(finish="eos_token") + DONE
-    wire.replies.append(reply(stream))
+    server.replies.append(reply(stream))
     output = await run(engine, Request(routes.CHAT, body, "m", streamed=True))
-    assert (wire.requests[0].body, output.data, output.kind) == (body, stream, "done")
+    assert (server.requests[0].body, output.data, output.kind) == (body, stream, "done")
     assert (read(stream).reasoning, read(stream).finish_reason) == ("rs", "eos_token")
 
 
@@ -166,13 +166,16 @@ ERRORS = {
 
 @pytest.mark.parametrize("shape", ERRORS)
 @pytest.mark.parametrize("before", [b"", says("a", finish=None)], ids=["at once", "after text"])
-async def test_an_error_event_fails_the_attempt_and_is_the_callers_if_4xx(wire, engine, shape, before):
+async def test_an_error_event_fails_the_attempt_and_is_the_callers_if_4xx(server, engine, shape, before):
     for code, kind in {400: "rejected", 422: "rejected", 408: "failed", 429: "failed", 500: "failed"}.items():
         for end in ([], [DONE], [HANG]):
-            wire.replies.append(reply(before, ERRORS[shape](code), *end))
+            server.replies.append(reply(before, ERRORS[shape](code), *end))
             output = await attempt(engine)
             assert (output.kind, output.data) == (kind, before)
-            assert (output.ending.refusal.status, output.ending.refusal.body) == (code, ERRORS[shape](code))
+            assert (output.result.upstream_error.status, output.result.upstream_error.body) == (
+                code,
+                ERRORS[shape](code),
+            )
 
 
 @pytest.mark.parametrize(
@@ -193,31 +196,31 @@ async def test_an_error_event_fails_the_attempt_and_is_the_callers_if_4xx(wire, 
     ],
 )
 @pytest.mark.parametrize("before", [b"", says("a", finish=None)], ids=["at once", "after text"])
-async def test_an_end_with_no_true_finish_reason_is_a_failed_attempt(wire, engine, before, end):
-    wire.replies.append(reply(before, end))
+async def test_an_end_with_no_true_finish_reason_is_a_failed_attempt(server, engine, before, end):
+    server.replies.append(reply(before, end))
     output = await attempt(engine)
     assert (output.kind, output.resume) == ("failed", "continue" if before else "restart")
     assert b"[DONE]" not in output.data
     assert read(output.data).finish_reason is None
 
 
-async def test_nothing_is_delivered_before_the_first_output(wire, engine):
-    wire.replies.append(reply(b": ping\n\n", chunk("", role="assistant"), CLOSE))
+async def test_nothing_is_delivered_before_the_first_output(server, engine):
+    server.replies.append(reply(b": ping\n\n", chunk("", role="assistant"), CLOSE))
     output = await attempt(engine)
     assert (output.kind, output.head, output.data) == ("crashed", None, b"")
 
 
 @pytest.mark.parametrize(("sent", "finish"), [(chunk("b"), "length"), (chunk("b", finish="stop"), "stop")])
-async def test_an_engine_that_dies_with_all_said_leaves_a_whole_answer(wire, engine, sent, finish):
-    wire.replies.append(reply(chunk("a"), sent, CLOSE))
+async def test_an_engine_that_dies_with_all_said_leaves_a_whole_answer(server, engine, sent, finish):
+    server.replies.append(reply(chunk("a"), sent, CLOSE))
     output = await attempt(engine, chat(max_tokens=2, stream_options={"include_usage": True}))
     answer = read(output.data)
     assert (output.kind, answer.text, answer.finish_reason) == ("done", "ab", finish)
     assert answer.usage.completion_tokens == 2
     # Had the worker died too, Redis would have added the same.
-    (_, resume, foreseen), (ending, _, _) = output.writes[-2:]
-    assert (resume, foreseen) == ("finished", ending)
-    assert ending.endswith(DONE)
+    (_, resume, foreseen), (trailer, _, _) = output.writes[-2:]
+    assert (resume, foreseen) == ("finished", trailer)
+    assert trailer.endswith(DONE)
 
 
 @pytest.mark.parametrize(
@@ -233,8 +236,8 @@ async def test_an_engine_that_dies_with_all_said_leaves_a_whole_answer(wire, eng
     ],
 )
 @pytest.mark.parametrize("stream", [False, True])
-async def test_a_whole_reply_is_judged_by_the_same_rules(wire, engine, body, kind, stream):
-    wire.replies.append(document(body))
+async def test_a_whole_reply_is_judged_by_the_same_rules(server, engine, body, kind, stream):
+    server.replies.append(document(body))
     output = await attempt(engine, chat(stream=stream))
     assert (output.kind, output.data) == (kind, json.dumps(body).encode() if kind == "done" else b"")
 
@@ -244,36 +247,36 @@ async def test_a_whole_reply_is_judged_by_the_same_rules(wire, engine, body, kin
     [[0.25] * 500_000, base64.b64encode(bytes(4 << 20)).decode(), [1, float("nan")]],
     ids=["floats", "base64", "NaN"],
 )
-async def test_embeddings_pass_unchanged(wire, engine, vector):
+async def test_embeddings_pass_unchanged(server, engine, vector):
     body = {"data": [{"embedding": vector}], "usage": {"prompt_tokens": 3}}
-    wire.replies.append(document(body))
+    server.replies.append(document(body))
     output = await attempt(engine, {"model": "m", "input": "x" * (4 << 20)}, routes.EMBEDDINGS)
-    assert (output.kind, output.ending.input_tokens) == ("done", 3)
+    assert (output.kind, output.result.input_tokens) == ("done", 3)
     assert output.data == json.dumps(body).encode()
-    assert len(wire.requests[0].json["input"]) == 4 << 20
+    assert len(server.requests[0].json["input"]) == 4 << 20
 
 
 @pytest.mark.parametrize(
     "data", [None, [], [{}], *([{"embedding": [1]}, {"embedding": v}] for v in ([], "", None))]
 )
-async def test_an_empty_embedding_is_an_error(wire, engine, data):
-    wire.replies.append(document({"data": data}))
+async def test_an_empty_embedding_is_an_error(server, engine, data):
+    server.replies.append(document({"data": data}))
     output = await attempt(engine, {"model": "m", "input": "x"}, routes.EMBEDDINGS)
     assert (output.kind, output.data) == ("failed", b"")
-    assert "empty embedding" in output.ending.reason
+    assert "empty embedding" in output.result.reason
 
 
 @pytest.mark.parametrize("streamed", [False, True])
-async def test_a_binary_reply_passes_unchanged_and_half_of_one_fails(wire, engine, streamed):
+async def test_a_binary_reply_passes_unchanged_and_half_of_one_fails(server, engine, streamed):
     audio, request = Random(1).randbytes(3 << 20), Request(routes.SPEECH, b'{"model":"m"}', "m", streamed)
-    wire.replies += [reply(audio, *end, content_type="audio/wav") for end in ([], [CLOSE])]
+    server.replies += [reply(audio, *end, content_type="audio/wav") for end in ([], [CLOSE])]
     whole, half = await run(engine, request), await run(engine, request)
     assert (whole.kind, whole.head.content_type) == ("done", "audio/wav")
     assert whole.data == audio
     assert (half.kind, half.resume) == ("crashed", "never" if streamed else "restart")
 
 
-async def test_output_past_the_limit_is_not_retried(wire, connect):
-    wire.replies.append(reply(b"x" * 600, b"x" * 600, HANG, content_type=JSON))
+async def test_output_past_the_limit_is_not_retried(server, connect):
+    server.replies.append(reply(b"x" * 600, b"x" * 600, HANG, content_type=JSON))
     output = await attempt(await connect(max_output=1000), chat(stream=False))
     assert (output.kind, output.data) == ("rejected", b"")

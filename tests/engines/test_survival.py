@@ -9,7 +9,7 @@ import fabric
 from fabric.protocol import routes
 from fabric.testing import read
 from tests import captures
-from tests.engines.wire import DONE, answer_in, chat, payloads
+from tests.engines.scripted import DONE, answer_in, chat, payloads
 from tests.support import until
 from tests.support.rig import Rig
 

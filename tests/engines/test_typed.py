@@ -4,7 +4,7 @@ import pytest
 
 from fabric.protocol import routes
 from tests import captures
-from tests.engines.wire import CLOSE, DONE, attempt, event, reply
+from tests.engines.scripted import CLOSE, DONE, attempt, event, reply
 
 NAMES = [f"{e}/{route}_stream" for e in ("llama-server", "ollama") for route in ("responses", "messages")]
 
@@ -22,8 +22,8 @@ def all_but_the_last(capture):
     return capture.body[: capture.body.rindex(b"event: ")]
 
 
-async def play(wire, engine, capture, *steps, **call):
-    wire.replies.append(reply(*steps))
+async def play(server, engine, capture, *steps, **call):
+    server.replies.append(reply(*steps))
     return await attempt(engine, capture.request, capture.route, **call)
 
 
@@ -34,25 +34,25 @@ class TestRecorded:
         return captures.load(name)
 
     @pytest.mark.parametrize("end", [b"", DONE, CLOSE])
-    async def test_only_the_closing_event_makes_it_whole(self, wire, engine, capture, end):
-        output = await play(wire, engine, capture, all_but_the_last(capture), end)
+    async def test_only_the_closing_event_makes_it_whole(self, server, engine, capture, end):
+        output = await play(server, engine, capture, all_but_the_last(capture), end)
         assert (output.kind, output.resume) == ("crashed" if end is CLOSE else "failed", "never")
-        output = await play(wire, engine, capture, capture.body, end)
+        output = await play(server, engine, capture, capture.body, end)
         assert (output.kind, output.resume) == ("done", "finished")
-        assert output.ending.output_tokens == (10 if capture.route == routes.MESSAGES else 8)
+        assert output.result.output_tokens == (10 if capture.route == routes.MESSAGES else 8)
 
-    async def test_it_can_start_again_until_its_first_text(self, wire, engine, capture):
-        output = await play(wire, engine, capture, up_to(capture, b'delta"'), CLOSE)
+    async def test_it_can_start_again_until_its_first_text(self, server, engine, capture):
+        output = await play(server, engine, capture, up_to(capture, b'delta"'), CLOSE)
         assert (output.kind, output.data) == ("crashed", b"")
 
-    async def test_with_hold_it_is_all_or_nothing(self, wire, engine, capture):
-        assert (await play(wire, engine, capture, all_but_the_last(capture), CLOSE, hold=True)).data == b""
-        output = await play(wire, engine, capture, capture.body, hold=True)
+    async def test_with_hold_it_is_all_or_nothing(self, server, engine, capture):
+        assert (await play(server, engine, capture, all_but_the_last(capture), CLOSE, hold=True)).data == b""
+        output = await play(server, engine, capture, capture.body, hold=True)
         assert [data for data, _, _ in output.writes] == [capture.body]
 
-    async def test_only_its_closing_events_were_missing(self, wire, engine, capture):
-        whole = await play(wire, engine, capture, delivered=capture.body)
-        assert (whole.kind, whole.data, wire.requests) == ("done", b"", [])
+    async def test_only_its_closing_events_were_missing(self, server, engine, capture):
+        whole = await play(server, engine, capture, delivered=capture.body)
+        assert (whole.kind, whole.data, server.requests) == ("done", b"", [])
 
 
 TEXT = {
@@ -80,17 +80,17 @@ TEXT = {
         (routes.MESSAGES, b"event: message_stop\ndata: {}\n\n", "done", None),
     ],
 )
-async def test_how_each_closing_event_ends_the_attempt(wire, engine, route, end, kind, status):
-    wire.replies.append(reply(TEXT[route], end))
+async def test_how_each_closing_event_ends_the_attempt(server, engine, route, end, kind, status):
+    server.replies.append(reply(TEXT[route], end))
     output = await attempt(engine, {"model": "m", "stream": True}, route)
-    refusal = output.ending.refusal
-    assert (output.kind, refusal and refusal.status) == (kind, status)
+    upstream_error = output.result.upstream_error
+    assert (output.kind, upstream_error and upstream_error.status) == (kind, status)
     assert output.data == TEXT[route] + (end if kind == "done" else b"")
 
 
-async def test_usage_is_put_together_from_the_first_and_last_events(wire, engine):
+async def test_usage_is_put_together_from_the_first_and_last_events(server, engine):
     start = typed("message_start", message={"usage": {"input_tokens": 2, "cache_read_input_tokens": 30}})
     delta = typed("message_delta", usage={"input_tokens": None, "output_tokens": 5})
-    wire.replies.append(reply(start, TEXT[routes.MESSAGES], delta, typed("message_stop")))
-    ending = (await attempt(engine, {"model": "m", "stream": True}, routes.MESSAGES)).ending
-    assert (ending.input_tokens, ending.output_tokens) == (32, 5)
+    server.replies.append(reply(start, TEXT[routes.MESSAGES], delta, typed("message_stop")))
+    result = (await attempt(engine, {"model": "m", "stream": True}, routes.MESSAGES)).result
+    assert (result.input_tokens, result.output_tokens) == (32, 5)

@@ -70,7 +70,7 @@ async def test_many_orphans_go_back_in_bounded_steps(rig, stage, count):
     redis.delete(f"{prefix}alive:{worker.id}")
     redis.hdel(f"{prefix}shard", "grace", "beaten")
     assert await sweep_in_steps(stage, lambda: redis.hlen(f"{prefix}running:{worker.id}")) == STEPS
-    [model] = (await stage.caller.fleet()).models
+    [model] = (await stage.session.fleet()).models
     assert (model.queued, model.running) == (count, 0)
     redis.flushall()  # quicker than the rig's cancelling them
 

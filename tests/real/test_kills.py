@@ -7,7 +7,7 @@ import pytest
 import fabric
 from fabric.protocol import sse
 from fabric.worker.engine.engine import Engine
-from tests.engines.wire import answer_in, attempt, chat
+from tests.engines.scripted import answer_in, attempt, chat
 from tests.support.engines import LlamaServer, Ollama
 from tests.support.model import chat_tuned, skip_unless_chat_tuned
 

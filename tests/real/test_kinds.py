@@ -13,7 +13,7 @@ import pytest
 from fabric.protocol import routes
 from fabric.worker.engine.engine import Engine
 from tests.engines.finals import ROUTES, final_message, request_for
-from tests.engines.wire import answer_in, attempt, chunk, payloads
+from tests.engines.scripted import answer_in, attempt, chunk, payloads
 from tests.support.cutter import Cutter
 
 pytestmark = pytest.mark.real

@@ -21,7 +21,7 @@ async def leaked_keys(url, patience):
     async with Session(url) as caller:
         shards = [caller.bus.shard(shard.number) for shard in (await caller.fleet()).shards]
         for shard in shards:
-            undocumented = await unlisted(shard.link, shard.prefix)
+            undocumented = await unlisted(shard.pool, shard.prefix)
             assert not undocumented, f"keys left in Redis that the schema does not list: {undocumented[:20]}"
         deadline = time.monotonic() + patience
         while True:
@@ -38,7 +38,7 @@ async def leaked_keys(url, patience):
 
 
 async def hurry(shard):
-    call, prefix = shard.link.call, shard.prefix
+    call, prefix = shard.pool.call, shard.prefix
     for worker in await call("HKEYS", f"{prefix}workers"):
         await call("DEL", f"{prefix}alive:{worker.decode()}")
     for pool in await call("ZRANGE", f"{prefix}idle", 0, -1):
@@ -49,9 +49,9 @@ async def hurry(shard):
 
 async def strays(shard):
     found = []
-    for key in await shard.link.call("KEYS", f"{shard.prefix}*"):
+    for key in await shard.pool.call("KEYS", f"{shard.prefix}*"):
         listed = listed_key(key.decode(errors="replace").removeprefix(shard.prefix))
         lifetime = listed.lifetime if listed else "while used"
-        if lifetime == "while used" or (lifetime == "expires" and await shard.link.call("PTTL", key) == -1):
+        if lifetime == "while used" or (lifetime == "expires" and await shard.pool.call("PTTL", key) == -1):
             found.append(key)
     return found

@@ -11,7 +11,7 @@ from fabric.bus.connection import pack
 from fabric.bus.keys import new_job_id
 from fabric.bus.schema import FlushMetadata, FlushParams, Submission, Update
 from fabric.core.session import Session
-from fabric.core.spec import specify
+from fabric.core.spec import make_spec
 from fabric.fleet import Profile
 from fabric.jobs import JobOptions, Request
 from fabric.protocol import routes
@@ -23,27 +23,27 @@ def submission(messages="hi", *, model="m", streamed=True, route=routes.CHAT, qu
     messages = [messages] if isinstance(messages, str) else messages
     body = json.dumps({"messages": [{"role": "user", "content": text} for text in messages]}).encode()
     request = Request(route, body, model, streamed)
-    return Submission(new_job_id(0), specify(request, model, JobOptions(**options), True, "", quota), body)
+    return Submission(new_job_id(0), make_spec(request, model, JobOptions(**options), True, "", quota), body)
 
 
 class Stage:
     def __init__(self, url):
-        self.caller = Session(url)
-        self.shard = self.caller.bus.shard(0)
+        self.session = Session(url)
+        self.shard = self.session.bus.shard(0)
         self.workers = []
 
     async def __aenter__(self):
-        await self.caller.ping()
-        self._ear = await self.shard.link.connect()
+        await self.session.ping()
+        self._subscriber = await self.shard.pool.connect()
         self._subscribed = asyncio.Queue()
-        self._ear.listen(b"", self._hear).add_done_callback(lambda ended: ended.exception())
+        self._subscriber.listen(b"", self._receive).add_done_callback(lambda ended: ended.exception())
         return self
 
     async def __aexit__(self, *_):
-        await self._ear.close()
-        await self.caller.aclose()
+        await self._subscriber.close()
+        await self.session.aclose()
 
-    def _hear(self, message):
+    def _receive(self, message):
         if message[0] == b"ssubscribe":
             self._subscribed.put_nowait(None)
         return True
@@ -56,10 +56,12 @@ class Stage:
             "models": models,
             "routes": (routes.CHAT, routes.TOKENIZE),
         }
-        worker = Puppet(self.shard, Profile(capacity=capacity, continuation=continuation, **profile), pace)
-        self._ear.tell(pack(("SSUBSCRIBE", f"{self.shard.prefix}worker:{worker.id}")))
+        worker = ScriptedWorker(
+            self.shard, Profile(capacity=capacity, continuation=continuation, **profile), pace
+        )
+        self._subscriber.tell(pack(("SSUBSCRIBE", f"{self.shard.prefix}worker:{worker.id}")))
         await self._subscribed.get()
-        await consumer.heartbeat(self.shard, worker.pulse, worker.profile)
+        await consumer.heartbeat(self.shard, worker.heartbeat, worker.profile)
         self.workers.append(worker)
         return worker
 
@@ -69,16 +71,16 @@ class Stage:
         return job
 
     async def rewrite(self, job, **state):
-        key, call = f"{self.shard.prefix}job:{job}", self.shard.link.call
+        key, call = f"{self.shard.prefix}job:{job}", self.shard.pool.call
         await call("HSET", key, "state", json.dumps(json.loads(await call("HGET", key, "state")) | state))
 
     async def end_backoff(self, job):
-        seconds, micros = await self.shard.link.call("TIME")
+        seconds, micros = await self.shard.pool.call("TIME")
         await self.rewrite(job, retry_at=int(seconds) * 1000 + int(micros) // 1000)
 
     async def age(self, worker, seconds):
         """Moves the times of the worker's ejections and of its model's turn into the past."""
-        key, call = self.shard.key("workers"), self.shard.link.call
+        key, call = self.shard.key("workers"), self.shard.pool.call
         record = json.loads(await call("HGET", key, worker.id))
         for part in (*record.get("failure_runs", {}).values(), record.get("model_turn", {})):
             for name in part.keys() & {"ejected_at", "trial_at", "paused_until", "began", "ends"}:
@@ -88,27 +90,28 @@ class Stage:
 
     async def where(self, job):
         """The name of the worker that is running it, or else its state."""
-        status = await self.caller.status(job)
+        status = await self.session.status(job)
         return status.worker if status.state == "running" else status.state
 
 
-class Puppet:
+class ScriptedWorker:
     def __init__(self, shard, profile, pace):
         self.id, self.profile, self._shard = secrets.token_hex(8), profile, shard
-        self.pulse = consumer.Heartbeat(self.id, LIFETIME, "ready", 0, pace, max_failures=10)
+        self.heartbeat = consumer.Heartbeat(self.id, LIFETIME, "ready", 0, pace, max_failures=10)
         self._sizes = {}
 
     async def jobs(self):
         """Its attempts, by job. Asking is a heartbeat."""
         return {
-            job: attempt for attempt, job in (await consumer.heartbeat(self._shard, self.pulse, None)).items()
+            job: attempt
+            for attempt, job in (await consumer.heartbeat(self._shard, self.heartbeat, None)).items()
         }
 
     async def start(self, job):
         attempt = (await self.jobs())[job]
         [assignment] = await consumer.start(self._shard, self.id, [(job, attempt)])
         if assignment:
-            self._sizes.setdefault(attempt, assignment.circumstances.base)
+            self._sizes.setdefault(attempt, assignment.info.base)
         return attempt, assignment
 
     async def write(self, job, data=b"text", resume="continue", kind=None, **more):
@@ -117,11 +120,15 @@ class Puppet:
         prefill = self.profile.role == "prefill"
         offset = 0 if prefill else self._sizes[attempt]
         self._sizes[attempt] += len(data)
-        news = FlushMetadata(resume=resume if data else None, kind=kind, reason=kind, prefill=prefill, **more)
-        assert await self.flush(job, attempt, offset, data, news) is None
+        metadata = FlushMetadata(
+            resume=resume if data else None, kind=kind, reason=kind, prefill=prefill, **more
+        )
+        assert await self.flush(job, attempt, offset, data, metadata) is None
 
-    async def flush(self, job, attempt, offset, data, news=None):
-        update = Update(job, attempt, offset, data, metadata=msgspec.json.encode(news) if news else b"")
+    async def flush(self, job, attempt, offset, data, metadata=None):
+        update = Update(
+            job, attempt, offset, data, metadata=msgspec.json.encode(metadata) if metadata else b""
+        )
         return (await self.flush_all([update])).get(attempt)
 
     async def flush_all(self, updates):

@@ -25,10 +25,10 @@ def _listed_field(key, name):
     return next((field for pattern, field in key.fields.items() if _regex(pattern).fullmatch(name)), None)
 
 
-async def unlisted(link, prefix, keys=SHARD_KEYS, *, check_types=False):
+async def unlisted(pool, prefix, keys=SHARD_KEYS, *, check_types=False):
     """The keys, hash fields and record fields under this prefix that the schema does not have."""
     found, seen = [], collections.Counter()
-    for stored in await link.call("KEYS", f"{prefix}*"):
+    for stored in await pool.call("KEYS", f"{prefix}*"):
         name = stored.decode(errors="replace").removeprefix(prefix)
         if not (key := listed_key(name, keys)):
             found.append(name)
@@ -36,11 +36,11 @@ async def unlisted(link, prefix, keys=SHARD_KEYS, *, check_types=False):
         seen[key.pattern] += 1
         if seen[key.pattern] > PER_KIND:
             continue
-        kind = (await link.call("TYPE", stored)).decode()
+        kind = (await pool.call("TYPE", stored)).decode()
         if check_types and kind != key.kind:
             found.append(f"{name} as a {kind}")
         if kind == "hash":
-            fields = await link.call("HRANDFIELD", stored, PER_KIND, "WITHVALUES")
+            fields = await pool.call("HRANDFIELD", stored, PER_KIND, "WITHVALUES")
             for field, value in zip(fields[::2], fields[1::2], strict=True):
                 found += _unlisted_in(key, field.decode(errors="replace"), value, check_types)
     return found

@@ -35,7 +35,7 @@ class Writer:
         token, self.assignment = await worker.start(job)
         self.attempt = active[token] = Attempt(job, token, False, self.outbox)
         self.attempt.streamed = True
-        self.attempt.start_at(self.assignment.circumstances.base)
+        self.attempt.start_at(self.assignment.info.base)
         self.attempt.begin(Head(200, sse.CONTENT_TYPE))
         return self
 
@@ -76,7 +76,7 @@ async def take(feed, expected):
 
 
 async def stored_size(stage, job):
-    return int(await stage.shard.link.call("HGET", stage.shard.key("job", job), "compact_size"))
+    return int(await stage.shard.pool.call("HGET", stage.shard.key("job", job), "compact_size"))
 
 
 @settings(derandomize=True, max_examples=200, deadline=None)
@@ -90,8 +90,8 @@ def test_deltas_give_back_the_bytes(writes):
 
 
 async def test_a_reader_gets_tokens_that_only_the_journal_has_and_a_fold_compresses_them(stage, writer):
-    job, call = writer.attempt.job, stage.shard.link.call
-    with await stage.caller.follow(job) as feed:
+    job, call = writer.attempt.job, stage.shard.pool.call
+    with await stage.session.follow(job) as feed:
         for text in range(200):
             await writer.say(text)
             await take(feed, event(text))
@@ -118,7 +118,7 @@ async def test_a_cursor_holds_wherever_its_output_is_stored(stage, writer, seen,
     if ended:
         await writer.end()
     cursor = f"{writer.attempt.token}.{len(events(*range(seen)))}"
-    with await stage.caller.follow(writer.attempt.job, cursor) as feed:
+    with await stage.session.follow(writer.attempt.job, cursor) as feed:
         await take(feed, events(*range(seen, 8)))
         if not ended:
             await writer.say(8, 9)
@@ -129,17 +129,17 @@ async def test_a_cursor_holds_wherever_its_output_is_stored(stage, writer, seen,
 
 async def test_the_next_worker_gets_what_only_the_journal_had_and_the_first_is_fenced_out(stage, writer):
     job = writer.attempt.job
-    with await stage.caller.follow(job) as feed:
+    with await stage.session.follow(job) as feed:
         await writer.say(0, 1, 2)
         await writer.fold()
         await writer.say(3, 4, 5)
         second = await stage.worker("second")
-        await stage.caller.drain("first")
+        await stage.session.drain("first")
         await writer.say(99)
         assert writer.released == [writer.attempt]
 
         successor = await Writer.start(stage, job, second)
-        delivered = await consumer.delivered(stage.shard, job, successor.assignment.circumstances)
+        delivered = await consumer.delivered(stage.shard, job, successor.assignment.info)
         assert (delivered.tail, delivered.token_ids) == (events(*range(6)), b"<0><1><2><3><4><5>")
         await successor.say(6, 7, 8)
         await successor.end()
@@ -149,9 +149,9 @@ async def test_the_next_worker_gets_what_only_the_journal_had_and_the_first_is_f
 
 async def test_a_cancelled_job_keeps_all_that_a_reader_could_have_had(stage, writer):
     await writer.say(0, 1, 2, 3)
-    await stage.caller.cancel(writer.attempt.job)
+    await stage.session.cancel(writer.attempt.job)
     await writer.say(4)
-    with await stage.caller.follow(writer.attempt.job) as feed:
+    with await stage.session.follow(writer.attempt.job) as feed:
         await take(feed, events(0, 1, 2, 3))
         with pytest.raises(JobCancelled):
             await feed.read()
@@ -167,19 +167,19 @@ async def test_a_flush_that_is_repeated_after_a_lost_reply_changes_nothing(stage
 
     monkeypatch.setattr(consumer, "flush", maybe_twice)
     await writer.say(*range(10))
-    await stage.caller.cancel(writer.attempt.job)
-    with await stage.caller.follow(writer.attempt.job) as feed:
+    await stage.session.cancel(writer.attempt.job)
+    with await stage.session.follow(writer.attempt.job) as feed:
         await take(feed, events(*range(10)))
 
 
 @pytest.mark.parametrize("damage", ["XDEL", "DEL", "SET"])
 async def test_the_worker_makes_good_what_its_journal_loses(stage, writer, damage):
-    call, key = stage.shard.link.call, stage.shard.key("journal", writer.worker.id)
+    call, key = stage.shard.pool.call, stage.shard.key("journal", writer.worker.id)
     await writer.say(0, 1, 2, 3)
     [(newest, _)] = await call("XREVRANGE", key, "+", "-", "COUNT", 1)
     await call(damage, key, *([] if damage == "DEL" else [newest]))
     await writer.say(4, 5)
-    with await stage.caller.follow(writer.attempt.job) as feed:
+    with await stage.session.follow(writer.attempt.job) as feed:
         reading = asyncio.create_task(take(feed, events(*range(7))))
         await writer.say(6)
         await writer.end()
@@ -189,8 +189,8 @@ async def test_the_worker_makes_good_what_its_journal_loses(stage, writer, damag
 
 async def test_a_shard_that_an_older_release_may_use_gets_only_plain_output(stage):
     worker = await stage.worker()
-    await stage.caller.configure(min_version=1)
+    await stage.session.configure(min_version=1)
     writer = await Writer.start(stage, job := await stage.submit(), worker)
     await writer.say(0, 1, 2)
-    entries = await stage.shard.link.call("XRANGE", stage.shard.key("output", job), "-", "+")
+    entries = await stage.shard.pool.call("XRANGE", stage.shard.key("output", job), "-", "+")
     assert b"".join(fields[1] for _, fields in entries) == events(0, 1, 2)

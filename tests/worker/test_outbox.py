@@ -21,7 +21,7 @@ async def test_only_the_middle_of_a_stream_gathers(rig):
         attempt.streamed = True
         attempt.begin(Head(200, "text/plain"))
 
-        with await stage.caller.follow(job) as feed:
+        with await stage.session.follow(job) as feed:
             attempt.write(b"first", "continue", 1)
             assert (await feed.read()).data == b"first"
             for word in (b" second", b" third"):
@@ -31,5 +31,5 @@ async def test_only_the_middle_of_a_stream_gathers(rig):
             assert (await feed.read()).data == b" second third"
             assert await feed.read() is None
         await eventually(lambda: over == [attempt])
-        assert await stage.shard.link.call("XLEN", f"{stage.shard.prefix}out:{job}") == 2
+        assert await stage.shard.pool.call("XLEN", f"{stage.shard.prefix}out:{job}") == 2
         running.cancel()

@@ -51,7 +51,7 @@ local function store_metadata(job, metadata, reaches_end)
   local state = job.state
   if metadata.head then call('HSET', job.key, 'head', metadata.head) end
   if metadata.resume and reaches_end then
-    state.resume, state.needs, state.closing = metadata.resume, metadata.needs, metadata.closing
+    state.resume, state.needs, state.trailer = metadata.resume, metadata.needs, metadata.trailer
   end
   if metadata.model then state.model = metadata.model end
   if metadata.compact and state.compact and job.size == 0 then job.compact = min_version >= CONST.COMPACT_VERSION end

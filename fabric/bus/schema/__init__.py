@@ -24,7 +24,7 @@ from fabric.bus.schema.messages import (
     Submission,
     Update,
 )
-from fabric.bus.schema.records import Progress, Spec
+from fabric.bus.schema.records import JobProgress, Spec
 
 __all__ = [
     "Admission",
@@ -36,9 +36,9 @@ __all__ = [
     "FlushParams",
     "FlushReply",
     "InlineJob",
+    "JobProgress",
     "Leave",
     "Position",
-    "Progress",
     "ReadResult",
     "Spec",
     "Submission",

@@ -112,7 +112,7 @@ class Command(Struct, array_like=True, gc=False):
     verb: Literal["run", "stop"]
     job: str
     attempt: str
-    brief: InlineJob | None
+    inline: InlineJob | None
 
 
 class AttemptInfo(Struct, frozen=True, rename=STORED_NAMES):
@@ -123,7 +123,7 @@ class AttemptInfo(Struct, frozen=True, rename=STORED_NAMES):
     began: float
     base: int
     """The size of the output from earlier attempts."""
-    setbacks: tuple[FailedAttempt, ...] = ()
+    failed_attempts: tuple[FailedAttempt, ...] = ()
     model: ModelIdentity | None = None
     """The model that wrote that output."""
     resume: Resume = "restart"
@@ -134,13 +134,13 @@ class AttemptInfo(Struct, frozen=True, rename=STORED_NAMES):
 
 class Assignment(NamedTuple):
     spec: Spec
-    circumstances: AttemptInfo
+    info: AttemptInfo
     body: bytes | None
     """None if it is too large to come with the rest."""
     handoff: bytes
 
 
-class FlushMetadata(Struct, omit_defaults=True):
+class FlushMetadata(Struct, omit_defaults=True, rename=STORED_NAMES):
     """What a flush says beside its output: how that can be resumed, and how the attempt ended."""
 
     resume: Resume | None = None
@@ -152,7 +152,7 @@ class FlushMetadata(Struct, omit_defaults=True):
     """The id under which the engine keeps a Responses reply, and the engine's own id."""
     compact: bool = False
     """Sent with the job's first output, if that is SSE and so gains from being compact."""
-    closing: str = ""
+    trailer: str = ""
     """What a finished stream still lacks, for Redis to add should the worker die now."""
     prefill: bool = False
     """Whether it comes from a pair's prefill worker, whose data is the handoff."""

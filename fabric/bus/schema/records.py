@@ -21,6 +21,7 @@ STORED_NAMES = {
     "prefix_hashes": "marks",
     "prompt_bytes": "volume",
     "suspects_shared_at": "crowded",
+    "trailer": "closing",
     "unsubscribed_since": "deaf_since",
 }
 """Fields that code calls by another name than the one that release 0.1.0 stored them under.
@@ -44,7 +45,7 @@ class Spec(Struct, frozen=True, kw_only=True, omit_defaults=True, rename=STORED_
     content_type: str = "application/json"
     headers: dict[str, str] = {}
     """Passed on to the engine."""
-    volume: int
+    body_size: int
     """The body's size in bytes, which stands in for the length of the prompt."""
     detached: bool = False
     """Whether it runs on with no caller waiting for it."""
@@ -62,11 +63,11 @@ class Spec(Struct, frozen=True, kw_only=True, omit_defaults=True, rename=STORED_
     streams_calls: bool = False
     """Whether the caller gave hold=False, and so takes tool calls in pieces."""
     preemptible: bool = False
-    marks: tuple[str, ...] = ()
+    prefix_hashes: tuple[str, ...] = ()
     """Hashes of ever longer prefixes of the prompt. See lua/lib/affinity.lua."""
     session: bool = False
     """Whether the only such hash is that of a session's name."""
-    once: str | None = None
+    idempotency_hash: str | None = None
     """A hash of the tenant and the idempotency key."""
     digest: str | None = None
     """A hash of the request, which shows an idempotency key being reused for another one."""
@@ -82,7 +83,7 @@ class Spec(Struct, frozen=True, kw_only=True, omit_defaults=True, rename=STORED_
         return Request(self.route, body, self.model, self.streamed, self.content_type, self.headers)
 
 
-class Progress(Struct, frozen=True, kw_only=True, rename=STORED_NAMES):
+class JobProgress(Struct, frozen=True, kw_only=True, rename=STORED_NAMES):
     """The part of `JobState` that Python reads."""
 
     phase: State
@@ -99,11 +100,11 @@ class Progress(Struct, frozen=True, kw_only=True, rename=STORED_NAMES):
     code: str | None = None
     """With `reason`, the error of a job that failed or was cancelled."""
     reason: str | None = None
-    setbacks: tuple[FailedAttempt, ...] = ()
+    failed_attempts: tuple[FailedAttempt, ...] = ()
     """The last 20 attempts that did not end the job. Their times are in seconds."""
 
 
-class JobState(Progress, frozen=True, kw_only=True):
+class JobState(JobProgress, frozen=True, kw_only=True):
     """All that changes about a job, except what every flush needs, which has fields in the job's hash."""
 
     callers: dict[str, bool] | None = None
@@ -143,7 +144,7 @@ class JobState(Progress, frozen=True, kw_only=True):
     # How its output could be resumed
     resume: Resume
     needs: Needs = ()
-    closing: str | None = None
+    trailer: str | None = None
     """The events that a finished stream still lacks, which Redis appends if the worker dies."""
     model: ModelIdentity | None = None
     """The model that wrote the output."""

@@ -23,7 +23,7 @@ from fabric.gateway.sockets import url_of
 from fabric.gateway.source import SourceFactory
 from fabric.jobs import JobOptions, Request
 
-_MIN_KEEP = 1.0  # seconds, or a quick detached job would be gone before its own request has read it
+_MIN_KEEP = 1.0  # seconds, so that a quick detached job is still there when its own request reads it
 _HOST = re.compile(r"([\w.-]{1,253}|\[[0-9a-f:.]{2,45}\])(:\d{1,5})?", re.IGNORECASE | re.ASCII)
 
 

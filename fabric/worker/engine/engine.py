@@ -140,7 +140,11 @@ class Engine:
         except QueryFailed as failure:
             result = failure.result
         # A plain service may mean anything by a status, and so may a route that the operator declared.
-        if result.refusal and request.route in routes.STANDARD and self._client.provider is not SERVICE:
+        if (
+            result.upstream_error
+            and request.route in routes.STANDARD
+            and self._client.provider is not SERVICE
+        ):
             return faults.blame_engine(result)
         return result
 
@@ -182,7 +186,7 @@ class Engine:
         result = await self._send(call, sink)
         if translation and _lacks_route(result) and await self._confirm_missing(call):
             result = await self._translate(call, sink, translation)
-            if result.kind == "done":  # or the 404 may have been about the model
+            if result.kind == "done":  # only a success shows that the 404 was about the route
                 self._missing_routes[request.route] = self._discovery.restarts
         return result
 
@@ -191,14 +195,11 @@ class Engine:
         output = OutputBuffer(sink, streamed=request.streamed and not call.prefills)
         progress, hold, ids = None, HoldPolicy(call.hold), None
         if request.streamed and route in _CHAT_ROUTES:
-            progress, probes = (
-                ChatProgress(RequestParams.read(route, request.body), request.body),
-                self._probes_for(call),
-            )
+            params, probes = RequestParams.read(route, request.body), self._probes_for(call)
+            progress = ChatProgress(params, request.body)
             if call.hold:
                 await probes.prefix_style(route)
                 hold = HoldPolicy(call.hold, route, probes)
-            params = progress.params
             if params.continuable and not params.echo and probes.known("token_ids") == "yes":
                 request = replace(
                     request, body=edit(request.body, self._client.provider.token_id_fields or {})
@@ -242,10 +243,8 @@ class Engine:
             reason = f"This engine has only the chat API. {error}"
             result = AttemptResult("rejected", reason, UpstreamError(400, "", dumps({"error": reason})))
         else:
-            hold, call = (
-                call.hold,
-                replace(call, request=chat, hold=False),
-            )  # what to hold is the writer's to decide
+            # The `TypedWriter` holds back tool calls, so the chat reader before it must not.
+            hold, call = call.hold, replace(call, request=chat, hold=False)
             if chat.streamed:
                 writer = TypedWriter(output, translation, request, hold)
                 writer.stream.completes_at_limit = self._client.provider.completes_at_limit
@@ -253,9 +252,11 @@ class Engine:
                     return writer.finish_translation()
             else:
                 result = await self._send(call, UnaryTranslatingSink(output, translation, request))
-        if error_reply := result.refusal:
+        if error_reply := result.upstream_error:
             body = dumps(translation.error(error_reply.status, error_reply.body))
-            return replace(result, refusal=replace(error_reply, content_type="application/json", body=body))
+            return replace(
+                result, upstream_error=replace(error_reply, content_type="application/json", body=body)
+            )
         return result
 
     async def _resume(self, call: EngineCall, sink: Sink) -> AttemptResult:
@@ -288,4 +289,4 @@ class Engine:
 
 
 def _lacks_route(result: AttemptResult) -> bool:
-    return result.refusal is not None and result.refusal.status in NO_SUCH_ROUTE
+    return result.upstream_error is not None and result.upstream_error.status in NO_SUCH_ROUTE

@@ -53,7 +53,7 @@ def blame_engine(result: AttemptResult) -> AttemptResult:
     So a 401, a 403 or an unknown model is the fault of the engine or of its worker's settings. The caller
     sees it as a 502. Any other 404 may be a route that this engine lacks and another has.
     """
-    error, reason = result.refusal, result.reason
+    error, reason = result.upstream_error, result.reason
     match error:
         case UpstreamError(status=401):  # its body may quote the worker's key
             return AttemptResult("denied", f"{reason}. Check its worker's --header")

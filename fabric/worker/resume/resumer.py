@@ -252,7 +252,7 @@ def _follow(progress: ChatProgress, payload: bytes) -> None:
 
 
 def _is_refusal(result: AttemptResult) -> bool:
-    return result.kind == "rejected" and result.refusal is not None
+    return result.kind == "rejected" and result.upstream_error is not None
 
 
 def _as_interruption(result: AttemptResult) -> AttemptResult:

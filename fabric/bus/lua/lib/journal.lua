@@ -46,7 +46,7 @@ function Journal.fold(job)
     local _, offset, base_size, deltas_size, ids_size, at = struct.unpack(CONST.JOURNAL_RECORD, packed, found[i + 1])
     if base_size == 0 then write, write_end = '', offset end
     local deltas_end, size_before = at + deltas_size, size
-    local has_base = write_end == offset -- or Redis has lost the record before this one
+    local has_base = write_end == offset -- false if Redis has lost the record before this one
     while has_base and at < deltas_end do
       local prefix, suffix, middle_size, middle = struct.unpack(CONST.JOURNAL_DELTA, packed, at)
       at = middle + middle_size

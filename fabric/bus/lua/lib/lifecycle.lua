@@ -116,7 +116,7 @@ function Lifecycle.finish(job, phase, code, reason, result)
     worker = state.worker_name or '', provider = state.provider or '', attempts = state.attempts,
     waited = ((state.started or now) - state.submitted) / 1000,
     input_tokens = result.input_tokens or 0, output_tokens = result.output_tokens or 0,
-    refusal = result.upstream_error,
+    upstream_error = result.upstream_error,
   } })
   if state.phase == 'running' then leave_journal(job, spec.keep > 0 or job.readers ~= '') end
   Output.close(job, outcome, result.head)
@@ -183,7 +183,7 @@ function Lifecycle.finish_unless_resumable(job, reason, out_of_attempts, result)
     -- worker wrote at these offsets and Redis lost, and must not take the two for the same.
     local attempt = job.attempt
     job.attempt = stamp() .. '0000'
-    Output.append(job, job.size, state.closing or '', '')
+    Output.append(job, job.size, state.trailer or '', '')
     job.attempt = attempt
     Lifecycle.finish(job, 'done', '', '', result)
   elseif (state.resume == 'never' and not state.needs) or (out_of_attempts and state.resume ~= 'restart') then

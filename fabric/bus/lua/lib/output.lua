@@ -65,7 +65,7 @@ function Output.close(job, outcome, head)
     call('HSET', job.key, 'compact_outcome', outcome, 'size', '0', 'outcome', table.concat({ PACK.JobResult {
       state = 'failed', code = 'stream_interrupted', reason = 'Upgrade inference-fabric to read this job.',
       model = '', worker = '', provider = '', attempts = 0, waited = 0, input_tokens = 0, output_tokens = 0,
-      refusal = nil,
+      upstream_error = nil,
     } }))
   else
     call('HSET', job.key, 'outcome', outcome)

@@ -18,11 +18,11 @@ function Worker.command(id, verb, job, inline)
   if inline then
     Publisher.add(KEY.worker_channel .. id, PACK.Command {
       verb = verb, job = job.id, attempt = job.attempt,
-      brief = PACK.InlineJob { submitted = now, spec = inline.spec, body = inline.body },
+      inline = PACK.InlineJob { submitted = now, spec = inline.spec, body = inline.body },
     })
   else
     Publisher.add(KEY.worker_channel .. id, PACK.Command {
-      verb = verb, job = job.id, attempt = job.attempt, brief = nil,
+      verb = verb, job = job.id, attempt = job.attempt, inline = nil,
     })
   end
 end
@@ -50,7 +50,7 @@ end
 
 -- What the shard's policy ranks a free worker by, lowest first.
 local function cost(worker)
-  if worker.trial_due then return -1 end -- or a quiet fleet might never send it the trial job
+  if worker.trial_due then return -1 end -- first, so that it gets its trial job even on a quiet fleet
   local policy = setting('policy')
   if policy == 'least-loaded' then return worker.running / worker.capacity end
   if policy == 'round-robin' then return tonumber(worker.last_assigned or 0) end

@@ -19,7 +19,7 @@ CLOSE, HANG = object(), object()
 """Steps of a reply, beside bytes to write and seconds to wait."""
 
 
-class Wire:
+class ScriptedEngine:
     """Answers each POST with the next of `replies`, and each GET from `pages`. One write is one read."""
 
     def __init__(self, tls=None):
@@ -169,7 +169,7 @@ class Output:
     resume: str = "restart"
     tokens: int = 0
     trailer: object = field(default=bytes, compare=False)
-    ending: AttemptResult | None = None
+    result: AttemptResult | None = None
     writes: list = field(default_factory=list, compare=False)
     needs: tuple = ()
     model: object = field(default=None, compare=False)
@@ -209,7 +209,7 @@ class Output:
 
     @property
     def kind(self):
-        return self.ending.kind
+        return self.result.kind
 
 
 def chat(**fields):
@@ -228,5 +228,5 @@ async def run(engine, request, delivered=b"", **call):
     """`delivered` is the job's earlier output, as bytes or as an attempt's `delivered`."""
     output = Output(earlier=Delivered(delivered) if isinstance(delivered, bytes) else delivered)
     call = EngineCall(request=request, delivered=output.earlier, **{"engine_model": request.model} | call)
-    output.ending = await engine.run(call, output)
+    output.result = await engine.run(call, output)
     return output

@@ -5,21 +5,12 @@ fill every slot and end at random moments, so the wait for one slot is exponenti
 """
 
 import asyncio
-import itertools
-import math
-import multiprocessing
 import random
-import statistics
 import uuid
 
 import aiohttp
 
-from benchmarks.load import Wire, is_whole
-from benchmarks.rig import bench, flags, header, row, verdict
-from fabric import service
-from fabric.bench.load import prompt, sample
 from fabric.protocol.routes import CHAT
-from tests.support.servers import RedisServer
 
 ENGINES, SLOTS, PACE, TOKENS = 2, 32, 0.02, 50
 RETRY_PAUSE = 0.05

@@ -3,8 +3,8 @@
 import sys
 
 if sys.version_info >= (3, 14):
-    from compression.zstd import ZstdCompressor, ZstdDecompressor, ZstdError, decompress
+    from compression.zstd import ZstdCompressor, ZstdDecompressor, ZstdError, compress, decompress
 else:
-    from backports.zstd import ZstdCompressor, ZstdDecompressor, ZstdError, decompress
+    from backports.zstd import ZstdCompressor, ZstdDecompressor, ZstdError, compress, decompress
 
-__all__ = ["ZstdCompressor", "ZstdDecompressor", "ZstdError", "decompress"]
+__all__ = ["ZstdCompressor", "ZstdDecompressor", "ZstdError", "compress", "decompress"]

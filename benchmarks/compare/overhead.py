@@ -51,14 +51,26 @@ async def measure(name, args):
 
 async def run(args):
     header(
-        "overhead", "idle first token ms", "requests/s", f"tokens/s, {args.streams} streams", "CPU µs/token", "p90 gap ms"
+        "overhead",
+        "idle first token ms",
+        "requests/s",
+        f"tokens/s, {args.streams} streams",
+        "CPU µs/token",
+        "p90 gap ms",
     )
     names, results = ["direct", *args.systems], {}
     rounds = [{name: await measure(name, args) for name in names} for _ in range(args.rounds)]
     for name in names:
         columns = zip(*(each[name] for each in rounds), strict=True)
         got = results[name] = Overhead(*map(statistics.median, columns))
-        row(name, f"{got.first_token:.2f}", f"{got.requests:,.0f}", f"{got.tokens:,.0f}", f"{got.cost:,.0f}", f"{got.gap:.0f}")
+        row(
+            name,
+            f"{got.first_token:.2f}",
+            f"{got.requests:,.0f}",
+            f"{got.tokens:,.0f}",
+            f"{got.cost:,.0f}",
+            f"{got.gap:.0f}",
+        )
 
     del results["direct"]
     titles = (

@@ -16,7 +16,18 @@ def cut(body, seed):
     return [body[start:end] for start, end in itertools.pairwise([0, *places, len(body)])]
 
 
-@pytest.mark.parametrize("capture", [c for c in captures.every() if c.route in routes.STANDARD], ids=str)
+UNKNOWN_MODEL = captures.load("ollama/unknown_model")
+PASSED_ON = [c for c in captures.every() if c.route in routes.STANDARD and str(c) != str(UNKNOWN_MODEL)]
+
+
+def test_an_engine_that_lacks_the_model_is_at_fault_and_its_words_are_passed_on(own_site):
+    site = own_site()
+    site.engine.reply(UNKNOWN_MODEL.body, status=404, content_type=UNKNOWN_MODEL.content_type)
+    call = site.web.post(UNKNOWN_MODEL.request | {"model": "m"})
+    assert (call.status, call.body) == (502, UNKNOWN_MODEL.body)
+
+
+@pytest.mark.parametrize("capture", PASSED_ON, ids=str)
 def test_a_recorded_reply(web, engine, capture):
     for number, headers in enumerate([{}, {}, DETACH]):
         pieces = cut(capture.body, f"{capture} {number}")

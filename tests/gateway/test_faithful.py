@@ -11,7 +11,7 @@ import anthropic
 import openai
 import pytest
 
-from fabric.gateway.body import zstd
+from fabric import zstd
 from fabric.testing import read
 from tests.gateway.web import CHAT, DONE, ONCE, SSE, chat, data, delta, form, reply_on, streamed, text, typed
 

@@ -6,7 +6,7 @@ import socket
 
 import pytest
 
-from fabric.gateway.body import zstd
+from fabric import zstd
 from tests.gateway.web import ASYNC, CHAT, Web, chat, form, reply_on, streamed
 from tests.support import free_port, until
 

@@ -21,7 +21,7 @@ _CONTENT = re.compile(r'"(?:content|reasoning)": ?"([^"]+)"')
 
 def is_whole(text, tokens, reasoning=""):
     try:
-        return read(text, reasoning).tokens == tokens
+        return read(text, reasoning=reasoning).tokens == tokens
     except ValueError:
         return False
 

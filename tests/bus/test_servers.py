@@ -45,7 +45,8 @@ async def test_a_switchover_behind_one_address_is_a_pause(rig):
     async with fabric.AsyncClient(endpoint.url) as client:
         await eventually(client.workers)
         streams = await Streams.held(client, [engine], 4)
-        assert old.client.wait(1, 30_000) == 1
+        written = old.client.info("replication")["master_repl_offset"]  # WAIT covers only its own client
+        await eventually(lambda: new.client.info("replication")["slave_repl_offset"] >= written)
         new.client.replicaof("NO", "ONE")
         endpoint.point_at(new)
         old.client.replicaof("127.0.0.1", new.port)

@@ -22,6 +22,12 @@ _TIMER_TICK = 0.25
 _WRITE_SIZE = 256 << 10
 
 
+def pack_large(*command: bytes) -> bytes:
+    """As `pack`, which copies each argument three times."""
+    parts = [part for argument in command for part in (b"$%d\r\n" % len(argument), argument, b"\r\n")]
+    return b"".join([b"*%d\r\n" % len(command), *parts])
+
+
 class ErrorReply(Exception):
     """An error that Redis sent. `code` is its first word, such as ERR or READONLY."""
 

@@ -144,6 +144,7 @@ def _constants() -> dict[str, object]:
         "JOURNAL_DELTA": _lua_format(messages.JOURNAL_DELTA.format),
         "OUTDATED": messages.OUTDATED.decode(),
         "WITH_ERRORS": messages.WITH_ERRORS.decode(),
+        "INLINE": messages.INLINE,
         "REFUSED": messages.REFUSED,
         "FETCH_OFFSET": messages.FETCH_OFFSET,
         "READER_POLL": round(messages.READER_POLL * 1000),

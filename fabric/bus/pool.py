@@ -10,7 +10,7 @@ from typing import Any
 
 from fabric.bus import connection as connections
 from fabric.bus.address import Address, Node
-from fabric.bus.connection import Argument, ErrorReply, RedisConnection, pack
+from fabric.bus.connection import Argument, ErrorReply, RedisConnection, pack, pack_large
 from fabric.bus.errors import BusRefused as BusRefused
 from fabric.bus.errors import RateLimitedLog, ScriptError, TooFewReplicas, permanent_error, unavailable
 from fabric.bus.keys import slot_of
@@ -80,6 +80,10 @@ class RedisPool:
             return await self._retry(pack((b"EVALSHA", script.sha, *rest)), script.name, replicas)
         except ErrorReply:  # NOSCRIPT, the only one that is not translated
             return await self._retry(pack((b"EVAL", script.text, *rest)), script.name, replicas)
+
+    async def upload(self, key: str, value: bytes, lifetime_ms: int) -> None:
+        """Stores a string, unless the key exists."""
+        await self._retry(pack_large(b"SET", key.encode(), value, b"NX", b"PX", b"%d" % lifetime_ms))
 
     async def download(self, key: str, size: int) -> bytes | None:
         """A string that never changes, or None if it is gone. Other calls pass between its chunks."""

@@ -8,8 +8,10 @@ from typing import Any, Literal, NamedTuple
 import msgspec
 
 from fabric.bus.batcher import MAX_ITEMS
+from fabric.bus.connection import Argument
 from fabric.bus.entries import read_entries
 from fabric.bus.schema import Admission, Delivery, JobProgress, Position, ReadResult, Spec, Submission
+from fabric.bus.schema.messages import INLINE
 from fabric.bus.scripts import Script
 from fabric.bus.shard import Shard, encode
 from fabric.errors import FabricError
@@ -18,6 +20,7 @@ from fabric.jobs import Head, JobResult, State
 _SUBMIT, _READ, _LEAVE, _SWEEP = map(Script, ("submit", "read", "leave", "sweep"))
 _FIND_RESPONSE, _CANCEL_TENANT = Script("find_response"), Script("cancel_tenant")
 _CANCEL, _FORGET, _INSPECT = map(Script, ("cancel", "forget", "inspect"))
+_UNCLAIMED_BODY_MS = 60_000  # in case its sender dies between the upload and the submit
 
 deliveries = msgspec.msgpack.Decoder(list[Delivery]).decode
 decode_spec = msgspec.json.Decoder(Spec).decode
@@ -38,7 +41,11 @@ async def submit(
     """For each job, whether it was admitted, and its id, which is an earlier job's if it joined that."""
 
     async def send(batch: Sequence[Submission]) -> Any:
-        blobs = [blob for job, spec, body in batch for blob in (job, encode(spec), body)]
+        blobs: list[Argument] = []
+        for job, spec, body in batch:
+            if len(body) > INLINE:
+                await shard.pool.upload(shard.key("body", job), body, _UNCLAIMED_BODY_MS)
+            blobs += job, encode(spec), body if len(body) <= INLINE else b""
         return await shard.run(_SUBMIT, {"inbox": inbox}, *blobs, replicas=replicas)
 
     replies = await send(jobs)

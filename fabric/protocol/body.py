@@ -44,7 +44,8 @@ def peek(decode: Callable[[bytes], T], body: bytes) -> T:
 
 def has_many_items(body: bytes) -> bool:
     """Goes by commas and brackets, also those in strings, which costs far less than parsing."""
-    return len(body) > MAX_ITEMS and sum(map(body.count, (b",", b"[", b"{"))) > MAX_ITEMS
+    smallest = 2 * MAX_ITEMS  # no item takes less than two bytes
+    return len(body) > smallest and sum(map(body.count, (b",", b"[", b"{"))) > MAX_ITEMS
 
 
 def edit(body: bytes, changes: Mapping[str, object], drop: Collection[str] = ()) -> bytes:
@@ -54,7 +55,7 @@ def edit(body: bytes, changes: Mapping[str, object], drop: Collection[str] = ())
         fields, encode = _top_level_fields(body), msgspec.json.encode
     except (ValueError, RecursionError):  # a lone surrogate or NaN, which engines in Python accept
         if has_many_items(body):
-            return _append(body, {**changes, **dict.fromkeys(drop)})
+            return append(body, {**changes, **dict.fromkeys(drop)})
         fields, encode = loads_object(body), dumps
         if not fields:
             return body
@@ -83,11 +84,14 @@ def _top_level_fields(body: bytes) -> dict[str, Raw]:
     return {key.name: value for key, value in fields.items()}
 
 
-def _append(body: bytes, fields: Mapping[str, object]) -> bytes:
-    """Sets fields without parsing the object. Where a name is repeated, engines take its last value."""
+def append(body: bytes, fields: Mapping[str, object]) -> bytes:
+    """Sets fields of an object that has some, without parsing it.
+
+    Where a name is repeated, engines take its last value.
+    """
     if not (fields and (body := body.rstrip()).endswith(b"}")):
         return body
-    return b"".join([memoryview(body)[:-1], b",", dumps(fields)[1:]])
+    return b"".join([memoryview(body)[:-1], b",", dumps(dict(fields))[1:]])
 
 
 def with_model(request: Request, model: str) -> bytes:

@@ -1,7 +1,7 @@
 #!lua
 -- Accepts jobs. It lacks the allow-oom flag, so a full Redis refuses it while still running the others.
 -- params: inbox
--- bytes:  the fields of a `Submission`, for each job
+-- bytes:  the fields of a `Submission`, for each job. A body over INLINE is empty here: it is already in its key
 -- reply:  {an `Admission`, id} for each
 local CONST, KEY = import 'schema'
 local call, params, guard, reply, INLINE = import 'base'
@@ -14,7 +14,7 @@ local Placement = import 'placement'
 local Pool = import 'pools'
 local Quotas = import 'quotas'
 local set_reader = import 'readers'
-local Sweep = import 'sweep'
+local sweep_due = import 'sweep_state'
 local woken = import 'workers'
 
 -- Adds the submitter to the callers of the job that already stands for its request.
@@ -47,7 +47,11 @@ local function accept(id, spec_json, spec, body)
   end
   call('HSET', job.key, 'spec', spec_json, 'size', '0', 'readers', readers, 'seen', now)
   local expiry = Job.fallback_expiry(job)
-  call('SET', KEY.body .. id, body, 'PXAT', expiry)
+  if #body < spec.body_size then
+    call('PEXPIREAT', KEY.body .. id, expiry)
+  else
+    call('SET', KEY.body .. id, body, 'PXAT', expiry)
+  end
   if spec.idempotency_hash then call('SET', KEY.idempotency .. spec.idempotency_hash, id, 'PXAT', expiry) end
   if spec.quota then call('HINCRBY', KEY.quotas, spec.quota, 1) end
   local opens_lane = not Lane.get(Lane.id(spec))
@@ -59,7 +63,7 @@ local function accept(id, spec_json, spec, body)
   local slot = Pool.get(spec.pool).queued == 1 and guard(id, Placement.find_slot, job)
   if slot then
     -- An inline job counts as started even if its worker is frozen, so it needs an attempt to spare.
-    local inline = not slot.prefill and #body <= INLINE and spec.max_attempts > 1
+    local inline = not slot.prefill and spec.body_size <= INLINE and spec.max_attempts > 1
     Lifecycle.assign(job, slot, inline and { spec = spec_json, body = body })
   else
     Lane.wait(job)
@@ -76,12 +80,22 @@ local function submit(id, spec_json, body)
     local holder = call('GET', KEY.idempotency .. spec.idempotency_hash)
     earlier = holder and guard(holder, Job.get, holder)
   end
-  if earlier and earlier.state.entry then return { join(earlier, id, spec), earlier.id } end
-  return { accept(id, spec_json, spec, body), id }
+  local uploaded = #body < spec.body_size
+  local admission, goes_by = 'error', id -- the caller then sends it again
+  if earlier and earlier.state.entry then
+    admission, goes_by = join(earlier, id, spec), earlier.id
+  elseif not uploaded or call('STRLEN', KEY.body .. id) == spec.body_size then -- a failover may have lost it
+    admission = accept(id, spec_json, spec, body)
+  end
+  if uploaded and not Job.peek(id) then call('DEL', KEY.body .. id) end
+  return { admission, goes_by }
 end
 
-Sweep.run()
-if next(woken.workers) then guard(nil, dispatch) end -- a slot that the sweep freed is for jobs that were waiting
+if sweep_due then
+  local Sweep = import 'sweep'
+  Sweep.run()
+  if next(woken.workers) then guard(nil, dispatch) end -- a slot that the sweep freed is for jobs that were waiting
+end
 local replies = {}
 for at = 1, #ARGV - 1, CONST.Submission.FIELDS do
   local id = ARGV[at + CONST.Submission.job]

@@ -20,6 +20,9 @@ READER_POLL = 2.0
 FETCH_OFFSET = -1
 """The offset of a delivery that was too large to publish. No reader is there, so each reads the stream."""
 
+INLINE = 64 << 10
+"""The most bytes of a body or a delivery that pass through a script. Lua would copy and hash larger ones."""
+
 REFUSED = -1
 """In place of a size, in the reply to a flush: the attempt may no longer write."""
 

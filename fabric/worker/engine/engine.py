@@ -11,7 +11,7 @@ from fabric.fleet import Continuation, ResumeSupport, Role, find_model
 from fabric.jobs import AttemptResult, Head, ModelIdentity, Request, UpstreamError
 from fabric.protocol import routes, sse
 from fabric.protocol.apis import api_for
-from fabric.protocol.body import MAX_ITEMS, edit, has_many_items, with_model
+from fabric.protocol.body import MAX_ITEMS, append, has_many_items, with_model
 from fabric.protocol.json import dumps, loads_object
 from fabric.protocol.params import RequestParams
 from fabric.protocol.translation import Translation, Untranslatable
@@ -202,7 +202,7 @@ class Engine:
                 hold = HoldPolicy(call.hold, route, probes)
             if params.continuable and not params.echo and probes.known("token_ids") == "yes":
                 request = replace(
-                    request, body=edit(request.body, self._client.provider.token_id_fields or {})
+                    request, body=append(request.body, self._client.provider.token_id_fields or {})
                 )
                 ids = TokenIdLog(hide=not params.wants_token_ids)
 

@@ -1,5 +1,5 @@
 -- Keeps the ledger true. Redis expires finished jobs without telling it, release 0.1.0's scripts know
--- nothing of it, and records can be damaged. So every sweep compares some charges with the facts.
+-- nothing of it, and records can be damaged. So the sweep compares some charges with the facts.
 local KEY = import 'schema'
 local call, BATCH = import 'base'
 local now = import 'clock'

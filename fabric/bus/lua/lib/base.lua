@@ -11,7 +11,7 @@ local key_prefix = string.sub(SHARD, 1, -#'shard' - 1) -- the linker puts it bef
 local params = cjson.decode(ARGV[1])
 
 local BATCH = 200 -- jobs that one call assigns, ends or moves; the next call goes on from there
-local INLINE = 65536 -- larger payloads are fetched outside a script, so that they delay nobody else's
+local INLINE = CONST.INLINE
 
 local header = call('HMGET', SHARD, 'min_version', 'settings', 'replication')
 local settings_json, replication_id = header[2], header[3]

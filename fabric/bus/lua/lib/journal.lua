@@ -1,5 +1,5 @@
--- A worker's journal holds the last second of output of all its compact jobs, one entry for each flush.
--- The worker folds that output into the jobs' own streams once a second, and then trims the journal.
+-- A worker's journal holds the newest output of all its compact jobs, one entry for each flush.
+-- The worker folds that output into the jobs' own streams every two seconds, and then trims the journal.
 --
 -- A reader may therefore have more than the job's stream does. So whoever takes a job from its worker, or
 -- reads to the end of its stream, first folds the job's part of the journal here.

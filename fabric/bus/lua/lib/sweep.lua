@@ -1,7 +1,7 @@
 -- The sweep: fails over the jobs of dead workers, ends overdue jobs, and deletes what is no longer used.
 -- It keeps its own state in the shard's hash.
 local CONST, KEY = import 'schema'
-local call, report, guard, SHARD, BATCH = import 'base'
+local call, report, guard, SHARD, BATCH, replication_id = import 'base'
 local audit = import 'audit'
 local now = import 'clock'
 local Job = import 'jobs'
@@ -11,6 +11,7 @@ local Pool = import 'pools'
 local Preemption = import 'preemption'
 local Publisher = import 'publisher'
 local setting = import 'settings'
+local sweep_due, swept, was_behind = import 'sweep_state'
 local Worker, woken = import 'workers'
 
 local Sweep = {}
@@ -103,11 +104,13 @@ end
 -- seem silent. They get a grace period of one heartbeat's lifetime. No second one is given until a
 -- heartbeat has come. Otherwise a shard with no workers, swept now and then by a reader, would always
 -- be in its grace period. Returns when the period ends.
-local function update_grace(swept, replication, grace, heartbeat_lifetime)
+local function update_grace()
   local MAX_GAP = 1000
+  local grace, heartbeat_lifetime = unpack(call('HMGET', SHARD, 'grace', 'beaten'))
   local info = redis.pcall('INFO', 'replication')
   local current = type(info) == 'string' and string.match(info, 'master_replid:(%x+)') or ''
-  if heartbeat_lifetime and (now - swept > MAX_GAP or current ~= replication) then
+  grace = tonumber(grace) or 0
+  if swept and heartbeat_lifetime and (now - swept > MAX_GAP or current ~= (replication_id or '')) then
     grace = now + heartbeat_lifetime
     call('HDEL', SHARD, 'beaten')
   end
@@ -118,19 +121,22 @@ end
 
 -- Sweeps, unless that was done a moment ago. Returns whether it left work for another call.
 function Sweep.run()
-  local INTERVAL = 100
-  local last, replication, grace, heartbeat_lifetime, was_behind =
-    unpack(call('HMGET', SHARD, 'swept', 'replication', 'grace', 'beaten', 'behind'))
-  local swept = tonumber(last) or now - INTERVAL
-  if math.abs(now - swept) < INTERVAL and not was_behind then return false end
+  local CLEAN_EVERY = 500
+  if not sweep_due then return false end
   -- No older release has used a shard that was never swept, so it starts with the newest format.
-  if not last then call('HSETNX', SHARD, 'min_version', CONST.COMPACT_VERSION) end
-  grace = update_grace(swept, replication or '', tonumber(grace) or 0, last and tonumber(heartbeat_lifetime))
+  if not swept then call('HSETNX', SHARD, 'min_version', CONST.COMPACT_VERSION) end
+  local grace = update_grace()
   local budget = now < grace and BATCH or fail_over_dead_workers(BATCH)
   local behind = budget == 0 or end_overdue_jobs(budget, grace) == 0
-  guard(nil, delete_unused)
-  behind = guard(nil, audit) or behind
-  if behind then call('HSET', SHARD, 'behind', 1) else call('HDEL', SHARD, 'behind') end
+  if was_behind or math.floor(now / CLEAN_EVERY) ~= math.floor((swept or 0) / CLEAN_EVERY) then
+    guard(nil, delete_unused)
+    behind = guard(nil, audit) or behind
+  end
+  if behind then
+    call('HSET', SHARD, 'behind', 1)
+  elseif was_behind then
+    call('HDEL', SHARD, 'behind')
+  end
   return behind
 end
 

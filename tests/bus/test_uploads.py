@@ -1,0 +1,44 @@
+"""A large body goes to Redis before its submit, outside any script."""
+
+import pytest
+
+from fabric.bus import producer
+from fabric.bus.schema.messages import INLINE
+from tests.support.stage import Stage, submission
+
+LARGE = "x" * INLINE
+
+
+@pytest.fixture
+async def stage(rig):
+    async with Stage(rig.url) as stage:
+        yield stage
+
+
+def bodies(rig):
+    return {key.decode().rpartition(":")[2] for key in rig.redis.client.keys("*:body:*")}
+
+
+@pytest.mark.standalone
+async def test_only_the_body_of_an_accepted_job_stays(rig, stage):
+    rig.cli("configure", "--max-queued", 1).check_returncode()
+    first, again = (submission(LARGE, idempotency_key="once") for _ in range(2))
+    replies = await producer.submit(stage.shard, "", [first, again, refused := submission(LARGE)])
+    assert replies == [("accepted", first.job), ("joined", first.job), ("lane_full", refused.job)]
+    assert bodies(rig) == {first.job}
+    assert await stage.shard.pool.call("PTTL", stage.shard.key("body", first.job)) > first.spec.timeout
+
+    assert await producer.submit(stage.shard, "", [first]) == [("joined", first.job)]
+    assert await stage.shard.pool.call("PTTL", stage.shard.key("body", first.job)) > first.spec.timeout
+    await stage.session.cancel(first.job)
+
+
+async def test_a_body_that_redis_loses_before_its_submit_is_sent_again(stage, monkeypatch):
+    async def lose_it(*_):
+        monkeypatch.undo()
+
+    monkeypatch.setattr(stage.shard.pool, "upload", lose_it)
+    job = submission(LARGE)
+    assert await producer.submit(stage.shard, "", [job]) == [("accepted", job.job)]
+    assert await stage.shard.body(job.job, job.spec.body_size) == job.body
+    await stage.session.cancel(job.job)

@@ -150,4 +150,6 @@ class Fleet(Struct, frozen=True, kw_only=True):
 
 def find_model(name: str, models: Container[str]) -> str | None:
     """The model that `name` means: itself, or Ollama's `name:latest`."""
-    return next((model for model in (name, f"{name}:latest") if model in models), None)
+    if name in models:
+        return name
+    return latest if (latest := f"{name}:latest") in models else None

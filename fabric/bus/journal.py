@@ -12,24 +12,49 @@ from fabric.bus.schema.messages import JOURNAL_DELTA, JOURNAL_RECORD
 MAX_RECORD = 32 << 10
 """The most output in one record."""
 
-_number = int.from_bytes
+_MAX_MIDDLE = 24  # a longer one may share more with the write before it than the known ends
+_number, _delta = int.from_bytes, JOURNAL_DELTA.pack
 
 
-def record(attempt: bytes, offset: int, base: bytes, writes: Sequence[bytes], token_ids: bytes) -> bytes:
-    """`writes` start at `offset`. `base` is the write before them, or empty if the record stands alone."""
-    deltas, previous = b"", base
-    for write in writes:
-        # As big numbers, two strings' XOR has a leading zero byte for each byte that they have in common.
-        shorter = min(len(write), len(previous))
-        prefix = shorter - ((_number(write[:shorter]) ^ _number(previous[:shorter])).bit_length() + 7) // 8
-        suffix = rest = shorter - prefix
-        if rest:
-            differing = _number(write[-rest:], "little") ^ _number(previous[-rest:], "little")
-            suffix -= (differing.bit_length() + 7) // 8
-        middle = write[prefix : len(write) - suffix]
-        deltas += JOURNAL_DELTA.pack(prefix, suffix, len(middle)) + middle
-        previous = write
-    return JOURNAL_RECORD.pack(attempt, offset, len(base), len(deltas), len(token_ids)) + deltas + token_ids
+class Recorder:
+    """Makes one attempt's records."""
+
+    __slots__ = ("_attempt", "_prefix", "_suffix")
+
+    def __init__(self, attempt: str) -> None:
+        self._attempt = attempt.encode()
+        self._prefix = self._suffix = b""  # the ends that the latest writes had in common
+
+    def record(self, offset: int, base: bytes, writes: Sequence[bytes], token_ids: bytes) -> bytes:
+        """`writes` start at `offset`. `base` is the last record's last write, or empty to stand alone."""
+        deltas, previous = b"", base
+        prefix, suffix = (self._prefix, self._suffix) if base else (b"", b"")
+        for write in writes:
+            start, end = len(prefix), len(write) - len(suffix)
+            if not (0 <= end - start <= _MAX_MIDDLE and write.startswith(prefix) and write.endswith(suffix)):
+                start, end = _differing(write, previous)
+                prefix, suffix = write[:start], write[end:]
+            deltas += _delta(start, len(suffix), end - start) + write[start:end]
+            previous = write
+        self._prefix, self._suffix = prefix, suffix
+        return (
+            JOURNAL_RECORD.pack(self._attempt, offset, len(base), len(deltas), len(token_ids))
+            + deltas
+            + token_ids
+        )
+
+
+def _differing(write: bytes, previous: bytes) -> tuple[int, int]:
+    """Where in `write` the part starts and ends that is between what the two have in common."""
+    # As big numbers, two strings' XOR has a leading zero byte for each byte that they have in common.
+    shorter = min(len(write), len(previous))
+    start = shorter - ((_number(write[:shorter]) ^ _number(previous[:shorter])).bit_length() + 7) // 8
+    suffix = rest = shorter - start
+    if rest:
+        suffix -= (
+            (_number(write[-rest:], "little") ^ _number(previous[-rest:], "little")).bit_length() + 7
+        ) // 8
+    return start, len(write) - suffix
 
 
 def records(packed: bytes) -> Iterator[tuple[str, int, int, bytes]]:

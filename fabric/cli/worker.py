@@ -79,7 +79,7 @@ def command(
     max_output: Annotated[Count, _flag("max-output", "BYTES", "Of one job.", "256 MiB")] = None,
     max_token_delay: Annotated[
         Seconds,
-        _flag("max-token-delay", "S", "How long tokens may gather when there are many streams.", 0.008),
+        _flag("max-token-delay", "S", "How long tokens may gather when there are many streams.", 0.05),
     ] = None,
     heartbeat: Annotated[Seconds, _flag("heartbeat", "S", "Between heartbeats.", 1)] = None,
     heartbeat_ttl: Annotated[Seconds, _flag("heartbeat-ttl", "S", "Silence that counts as death.", 5)] = None,

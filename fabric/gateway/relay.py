@@ -127,20 +127,19 @@ class Relay:
     If that wait is long, `KeepAlive` sends the status line early, with `start_early`.
     """
 
-    stream: DirectResponse | None = None
-    """Set once a stream's status line has been sent."""
-    first_output: float | None = None
-    """When a stream's first output was sent, on the monotonic clock."""
-    silence = 0.0
-    """Seconds since the last write, as `KeepAlive` counts them. So a token need not read the clock."""
-
     _COMMENT = b": keep-alive\n\n"
-    _last = b""
 
     def __init__(
         self, request: web.Request, source: Source, on_first_output: Callable[[], None] | None = None
     ) -> None:
         self.source = source
+        self.stream: DirectResponse | None = None
+        """Set once a stream's status line has been sent."""
+        self.first_output: float | None = None
+        """When a stream's first output was sent, on the monotonic clock."""
+        self.silence = 0.0
+        """Seconds since the last write, as `KeepAlive` counts them. So a token need not read the clock."""
+        self._last = b""
         self._request = request
         self._transport = cast(asyncio.Transport, request.transport)  # the request loses it on a hang-up
         self._headers = job_headers(source.job_id) | CORS_HEADERS.get({})

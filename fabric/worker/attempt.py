@@ -51,6 +51,15 @@ class Attempt:
     By offset:  _kept_from <= _acknowledged (in the job's stream) <= _journaled (in the journal) <= the end
     """
 
+    __slots__ = (
+        "_acknowledged", "_base", "_boundaries", "_checkpointed", "_checkpoints", "_delta_base", "_flowing",
+        "_head", "_in_flight", "_is_sse", "_journaled", "_kept", "_kept_from", "_last_boundary", "_needs",
+        "_outbox", "_output", "_record_in_flight", "_recorder", "_redis_knows", "_resume", "_token_ids",
+        "_writes", "_writes_from", "commanded", "engine_id", "first_output", "job", "model", "prefill",
+        "readers", "response_id", "result", "settled", "starting", "streamed", "task", "token", "tokens",
+        "trailer",
+    )  # fmt: skip
+
     def __init__(self, job: str, token: str, prefill: bool, outbox: Flusher) -> None:
         self.job, self.token, self.prefill = job, token, prefill
         self.task: asyncio.Task[None] | None = None
@@ -78,7 +87,7 @@ class Attempt:
         self._boundaries: list[_Boundary] = []
         self._writes: list[bytes] = []  # from `_writes_from` on, each to be a delta against the one before
         self._journaled = self._writes_from = 0
-        self._delta_base = b""
+        self._recorder, self._delta_base = journal.Recorder(token), b""
         self._record_in_flight = (0, 0)  # how many writes it has, and where it ends
         # These two are stored with the output that ends at the offset beside each.
         self._token_ids: list[tuple[int, bytes]] = []
@@ -146,8 +155,8 @@ class Attempt:
             return None
         self._record_in_flight = len(self._writes), end
         base, self._delta_base = self._delta_base, b""  # if this has to be sent again, it will stand alone
-        token_ids = self._token_ids_between(offset, end)
-        return journal.record(self.token.encode(), offset, base, self._writes, token_ids)
+        token_ids = self._token_ids_between(offset, end) if self._token_ids else b""
+        return self._recorder.record(offset, base, self._writes, token_ids)
 
     def acknowledge_record(self) -> None:
         count, self._journaled = self._record_in_flight

@@ -1,6 +1,7 @@
 """The token path: the new output of all attempts goes to Redis in one call."""
 
 import asyncio
+import time
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from typing import NoReturn
@@ -14,15 +15,18 @@ from fabric.errors import FabricError
 from fabric.worker.attempt import Attempt
 
 _MAX_ATTEMPTS = 512  # in one call
-_GATHER_PER_STREAM = 0.0001  # about what an engine takes to send one stream its token of a decode step
-_FOLD_EVERY = 1.0
+_FOLD_EVERY = 2.0
+# An engine sends a decode step's tokens one stream after another. About how long that takes:
+_SEND_PER_STREAM, _LONGEST_SEND = 0.0001, 0.008
+# The time between flushes grows with the number of streams, up to this many decode steps.
+_INTERVAL_PER_STREAM, _STEPS_PER_FLUSH = 0.0005, 4 / 3
 
 
 class Outbox:
     """Whatever arrives while a call is in flight goes in the next, so the cost of each falls with the load.
 
-    An engine makes a token for all its streams in one step, and those gather for up to `max_delay` to
-    share a call. They go to the worker's journal, which is folded into the jobs' own streams once a second.
+    Redis and each reader's socket pay for a flush however many tokens it holds, so tokens gather for up
+    to `max_delay`. They go to the worker's journal, which is later folded into the jobs' own streams.
     A stream's first token, its end and any change in how it can be resumed go to its own stream directly.
     """
 
@@ -33,10 +37,15 @@ class Outbox:
         on_release: Callable[[Attempt], None],
         active: Mapping[str, Attempt],
         max_delay: float,
+        pace: Callable[[], float | None] = lambda: None,
     ) -> None:
-        """`on_release` gets each attempt whose end Redis has taken, or that it has refused."""
+        """`on_release` gets each attempt whose end Redis has taken, or that it has refused.
+
+        `pace` gives the seconds that the engine takes for a decode step, if that is known.
+        """
         self._shard, self._worker, self._on_release = shard, worker, on_release
-        self._active, self._max_delay = active, max_delay
+        self._active, self._max_delay, self._pace = active, max_delay, pace
+        self._released = 0.0
         self._pending: dict[Attempt, bool] = {}  # whether the journal will do for it
         self._gathering: dict[Attempt, bool] = {}
         self._gather_timer: asyncio.Handle | None = None
@@ -54,12 +63,17 @@ class Outbox:
     def flush_soon(self, attempt: Attempt) -> None:
         self._gathering[attempt] = True
         if not self._gather_timer:
-            delay = min(self._max_delay, len(self._active) * _GATHER_PER_STREAM)
-            self._gather_timer = asyncio.get_running_loop().call_later(delay, self.release)
+            self._gather_timer = asyncio.get_running_loop().call_later(self._delay(), self.release)
+
+    def _delay(self) -> float:
+        streams = len(self._active)
+        interval = min(streams * _INTERVAL_PER_STREAM, (self._pace() or 0) * _STEPS_PER_FLUSH)
+        rest_of_step = min(streams * _SEND_PER_STREAM, _LONGEST_SEND)
+        return min(self._max_delay, max(rest_of_step, self._released + interval - time.monotonic()))
 
     def release(self) -> None:
         """Sends what has gathered."""
-        self._gather_timer = None
+        self._gather_timer, self._released = None, time.monotonic()
         if self._gathering:
             self._pending, self._gathering = self._gathering | self._pending, {}
             self._wake.set()

@@ -40,7 +40,7 @@ class Runner:
     ) -> None:
         self.active: dict[str, Attempt] = {}
         """The attempts that may still take one of this worker's slots in Redis, by attempt token."""
-        self.outbox = Outbox(shard, worker, self._release, self.active, max_delay)
+        self.outbox = Outbox(shard, worker, self._release, self.active, max_delay, lambda: stats.pace)
         self._shard, self._registration, self._health, self._stats = shard, registration, health, stats
         self._ended: dict[str, Attempt] = {}
         self._starts = Batcher[tuple[str, str], Assignment | None](

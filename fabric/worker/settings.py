@@ -48,7 +48,7 @@ class WorkerSettings(Struct, frozen=True, kw_only=True):
     first_token_timeout: Seconds = 300
     token_timeout: Seconds = 120
     max_output: Annotated[int, Meta(ge=1, le=1 << 30)] = 256 << 20
-    max_token_delay: Annotated[float, Meta(ge=0, le=1)] = 0.008
+    max_token_delay: Annotated[float, Meta(ge=0, le=1)] = 0.05
     heartbeat: Seconds = 1
     heartbeat_ttl: Seconds = 5
     grace: Pause = 60

@@ -13,7 +13,10 @@ import fabric
 pytestmark = [pytest.mark.slow, pytest.mark.standalone, pytest.mark.timeout(600)]
 
 ROOT = Path(__file__).parents[2]
-FENCE = " or job.attempt ~= attempt"
+FENCES = {
+    "attempt": " or job.attempt ~= attempt",
+    "journal": "if call('GET', epoch_key) ~= params.epoch then return false end",
+}
 
 
 def chaos(folder, *flags):
@@ -32,11 +35,12 @@ def test_every_promise_holds_through_one_fault_of_each_kind(tmp_path, redis, kin
     assert f" jobs and {kinds} faults" in run.stdout
 
 
-def test_it_catches_the_fence_being_removed(tmp_path):
+@pytest.mark.parametrize("fence", FENCES)
+def test_it_catches_the_fence_being_removed(tmp_path, fence):
     shutil.copytree(Path(fabric.__file__).parent, tmp_path / "fabric")
     script = tmp_path / "fabric/bus/lua/flush.lua"
-    assert script.read_text().count(FENCE) == 1
-    script.write_text(script.read_text().replace(FENCE, ""))
+    assert script.read_text().count(FENCES[fence]) == 1
+    script.write_text(script.read_text().replace(FENCES[fence], ""))
     run = chaos(tmp_path, "--jobs", 5000, "--faults", 60, "--only", "worker")
     assert run.returncode == 1, run.stderr + run.stdout
     assert "BROKEN: " in run.stdout

@@ -120,3 +120,15 @@ def test_after_a_rollback_the_release_opens_what_todays_code_stored(rig, site, r
     ]
     released(*release.expected["batch"])
     assert len(engine.requests()) == 6 + 1  # the batch's lines and the job, with none run again
+
+
+def test_the_release_gives_an_error_for_a_compact_job_and_never_misreads_it(rig, site, old):
+    rig.worker(rig.engine(pace=0.002), env=site.env("worker"))
+    with fabric.Client(site.url("client")) as client:
+        job = client.submit("compact", model="m", max_tokens=TOKENS, stream=True)
+        assert read(job.result().text).tokens == TOKENS
+    assert rig.redis.client.keys(f"*zout:{job.id}")
+
+    gateway = rig.gateway(env=old | site.env("gateway"))
+    status, _, reply = fetch("GET", f"{gateway.url}/v1/jobs/{job.id}/stream")
+    assert status >= 500 and b"Upgrade inference-fabric" in reply

@@ -83,11 +83,14 @@ async def stored_size(stage, job):
 @settings(derandomize=True, max_examples=200, deadline=None)
 @given(st.lists(st.lists(st.sampled_from([b"\0", b"a", b"ab", b"\xff"])).map(b"".join), min_size=2))
 def test_deltas_give_back_the_bytes(writes):
-    base, *rest = writes
-    packed = journal.record(b"a" * 20, 7, base, rest, b"ids")
-    assert list(journal.records(packed * 2)) == 2 * [found := next(journal.records(packed))]
-    assert found[:3] == ("a" * 20, 7, len(base))
-    assert journal.expand(base, found[3]) == b"".join(rest)
+    recorder, base = journal.Recorder("a" * 20), b""
+    for at in range(0, len(writes), 2):
+        pair = writes[at : at + 2]
+        packed = recorder.record(7, base, pair, b"ids")
+        assert list(journal.records(packed * 2)) == 2 * [found := next(journal.records(packed))]
+        assert found[:3] == ("a" * 20, 7, len(base))
+        assert journal.expand(base, found[3]) == b"".join(pair)
+        base = b"" if at == 4 else pair[-1]
 
 
 async def test_a_reader_gets_tokens_that_only_the_journal_has_and_a_fold_compresses_them(stage, writer):

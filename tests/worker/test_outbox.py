@@ -14,7 +14,7 @@ async def test_only_the_middle_of_a_stream_gathers(rig):
         worker, job = await stage.worker(), await stage.submit()
         token, _ = await worker.start(job)
         over, countless = [], range(10**9)
-        outbox = Outbox(stage.shard, worker.id, over.append, countless, max_delay=3600)
+        outbox = Outbox(stage.shard, worker.id, over.append, countless, max_delay=3600, pace=lambda: 3600)
         outbox.release()
         running = asyncio.create_task(outbox.run())
         attempt = Attempt(job, token, False, outbox)

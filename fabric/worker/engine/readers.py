@@ -11,8 +11,9 @@ from fabric.worker.engine.output import OutputBuffer
 class BodyReader(ABC):
     """Either method may raise EndAttempt."""
 
-    last_output = 0.0
-    """When the engine last produced output, or 0 before the first."""
+    def __init__(self) -> None:
+        self.last_output = 0.0
+        """When the engine last produced output, or 0 before the first."""
 
     @abstractmethod
     def feed(self, data: bytes) -> bool:
@@ -27,6 +28,7 @@ class RawReader(BodyReader):
     """Passes on a stream that the fabric does not understand: audio, NDJSON, another service's events."""
 
     def __init__(self, output: OutputBuffer, *, hold: bool) -> None:
+        super().__init__()
         self._output, self._hold = output, hold
         # Events are written whole, so that a gateway can put its keep-alives between them.
         self._splitter = sse.Splitter() if sse.is_stream(output.head.content_type) else None
@@ -57,6 +59,7 @@ class EventReader(BodyReader):
     """Reads the server-sent events of an API that the fabric knows."""
 
     def __init__(self) -> None:
+        super().__init__()
         self._splitter = sse.Splitter()
 
     @abstractmethod

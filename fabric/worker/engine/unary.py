@@ -47,6 +47,7 @@ _decode_embeddings = msgspec.json.Decoder(list[_Embedding]).decode
 
 class _CollectingReader(BodyReader):
     def __init__(self) -> None:
+        super().__init__()
         self._body = bytearray()
 
     def feed(self, data: bytes) -> bool:

@@ -2,6 +2,7 @@
 
 import pytest
 import redis.asyncio
+from cryptography.hazmat.primitives import serialization
 
 import fabric
 from fabric.bus.address import parse
@@ -65,6 +66,20 @@ def test_a_job_runs_over(rig, kind):
     rig.worker(rig.engine())
     with fabric.Client(rig.url) as client, client.stream("hi", max_tokens=3) as chunks:
         assert chunks.result().usage.output_tokens == 3
+
+
+def test_an_encrypted_key_is_opened_with_ssl_password(rig):
+    server, locked = rig.use(TlsRedis), rig.folder / "locked.pem"
+    key = serialization.load_pem_private_key(server.key.read_bytes(), None)
+    encryption = serialization.BestAvailableEncryption(b"sesame")
+    locked.write_bytes(
+        key.private_bytes(serialization.Encoding.PEM, serialization.PrivateFormat.PKCS8, encryption)
+    )
+    url = f"rediss://127.0.0.1:{server.tls_port}?ssl_ca_certs={server.ca}&ssl_certfile={server.cert}"
+    with fabric.Client(f"{url}&ssl_keyfile={locked}&ssl_password=sesame") as client:
+        assert not client.workers()
+    with fabric.Client(f"{url}&ssl_keyfile={locked}") as client, pytest.raises(fabric.BusUnavailable):
+        client.workers()
 
 
 def test_tls_files_that_are_wrong_give_a_typed_error(rig):

@@ -5,6 +5,7 @@ import configparser
 import pytest
 import yaml
 
+from fabric.gateway.settings import GatewaySettings
 from tests.deploy.shipped import DEPLOY
 
 
@@ -13,6 +14,14 @@ def test_a_process_killed_for_memory_does_not_stop_its_unit(name):
     unit = configparser.ConfigParser(interpolation=None)
     unit.read(DEPLOY / "systemd" / name)
     assert unit["Service"]["OOMPolicy"] == "continue"
+
+
+def test_queued_bodies_can_take_only_half_of_the_memory_at_which_a_gateway_is_killed():
+    deployment = next(yaml.safe_load_all((DEPLOY / "kubernetes/gateway.yaml").read_text()))
+    [gateway] = deployment["spec"]["template"]["spec"]["containers"]
+    assert not {"--processes", "--max-body", "--max-buffered"} & set(gateway["args"])
+    limit = float(gateway["resources"]["limits"]["memory"].removesuffix("Gi")) * 2**30
+    assert GatewaySettings().buffer_limit <= limit / 2
 
 
 def test_an_engine_that_fails_a_probe_does_not_wait_for_a_drain_that_never_comes():

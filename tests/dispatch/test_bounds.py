@@ -2,6 +2,7 @@
 
 import collections
 import json
+import re
 import typing
 
 import pytest
@@ -87,6 +88,19 @@ async def test_kept_results_count_until_they_expire_or_are_forgotten(stage):
     assert await ledger_keys(stage) == []
 
 
+async def test_bodies_that_failed_jobs_keep_under_idempotency_keys_count_against_their_tenant(stage):
+    await stage.session.configure(max_bytes=MB)
+    worker, words = await stage.worker(), collections.Counter()
+    for number in range(12):
+        words += await admit(stage, [submission("x" * 100 * KB, idempotency_key=f"k{number}")])
+        for job in await worker.jobs():
+            await worker.end(job, "rejected")
+    assert words.keys() == {"accepted", "tenant_bytes"}
+    assert await admit(stage, [submission("x" * 100 * KB, tenant="other")]) == {"accepted": 1}
+    assert await stage.session.cancel_tenant("default") == (0, words["accepted"])
+    assert await held(stage, "bytes") == 0
+
+
 async def test_a_short_interactive_job_is_not_charged(stage):
     worker = await stage.worker()
     job = await stage.submit(keep=0)
@@ -121,6 +135,24 @@ async def test_output_past_a_bound_fails_its_own_job_and_is_freed(stage, quota):
             await feed.read()
         assert not await stage.shard.pool.call("EXISTS", stage.shard.key("output", feed.job_id))
     assert await worker.work_through() == [modest]
+
+
+async def test_by_default_long_answers_are_dropped_before_redis_has_twice_its_maxmemory(stage):
+    """Twice is what deploy/ gives it. Redis itself lets the output of running jobs pass `maxmemory`."""
+    call = stage.shard.pool.call
+    await call("CONFIG", "SET", "maxmemory", 32 * MB)
+    worker = await stage.worker(capacity=8)
+    jobs = [await stage.submit() for _ in range(8)]
+    for _ in range(24):  # 96 MiB in all
+        for job in jobs:
+            if job in await worker.jobs():
+                await worker.write(job, b"x" * 512 * KB)
+    assert int(re.search(rb"used_memory_peak:(\d+)", await call("INFO", "memory"))[1]) < 64 * MB
+    finished = await worker.work_through()
+    assert finished
+    assert {(await stage.session.status(job)).code for job in jobs if job not in finished} == {
+        StreamInterrupted.code
+    }
 
 
 async def test_cancelling_a_tenant_frees_all_that_it_holds_and_nothing_else(stage):

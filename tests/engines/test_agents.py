@@ -4,6 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+import fabric
 from fabric.testing import read
 from tests.engines.finals import ROUTES, final_message, request_for, words_of
 from tests.support import until
@@ -133,6 +134,20 @@ def test_a_draining_worker_finishes_what_only_other_weights_could_take(rig, clie
         assert read(client.generate("hi").text).engines == ("new",)
         old.release()
         assert read(chunks.result().text).engines == ("old",)
+
+
+def test_a_roll_out_behind_one_alias_never_joins_two_models_answers(rig, client):
+    old, new = (rig.engine(name=name, kind="openai", models=[name]) for name in ("v1", "v2"))
+    worker = rig.worker(old, "--model", "prod=v1")
+    old.inject("hold", after=4)
+    with client.stream("hi", model="prod") as chunks:
+        next(chunk for chunk in chunks if chunk.text)
+        rig.worker(new, "--model", "prod=v2")
+        worker.kill()
+        with pytest.raises(fabric.StreamInterrupted, match="same weights") as error:
+            chunks.result()
+    assert (read(error.value.text).engines, new.stats().requests) == (("v1",), 0)
+    assert read(client.generate("hi", model="prod").text).engines == ("v2",)
 
 
 def test_the_operator_can_say_that_two_kinds_of_engine_have_the_same_weights(rig, client):

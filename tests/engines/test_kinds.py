@@ -12,7 +12,7 @@ from fabric.testing import SimulatedEngine
 from fabric.worker.engine import output
 from fabric.worker.engine.engine import Engine
 from tests.engines.finals import ROUTES, final_message, request_for, words_of
-from tests.engines.scripted import answer_in, attempt, payloads
+from tests.engines.scripted import answer_in, attempt, payloads, says
 
 IMAGE = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AA=="}}
 
@@ -157,6 +157,17 @@ async def test_reasoning_that_cannot_be_continued_is_replayed_or_interrupted(
         body = request_for(api, prompt=content, temperature=0)
         streams = [(await through_cuts([pair], ROUTES[api], body, cuts))[0] for cuts in ([], [10])]
         assert final_message(api, streams[0]) == final_message(api, streams[1])
+
+
+async def test_reasoning_that_no_parser_took_out_goes_on_by_token_ids_with_its_tags(start):
+    (simulated, engine), body = await start(reasoning=0), request_for("chat")
+    said = "<think>\nHm\n</think>\n\n"
+    said += answer_in((await through_cuts([(simulated, engine)], routes.CHAT, body, []))[0]).text[:30]
+    rest = await attempt(engine, body, delivered=says(said, finish=None))
+    ids = simulated.requests()[-1].json["kv_transfer_params"]["prompt_token_ids"]
+    prompt = await attempt(engine, {"model": "m", "tokens": ids}, "/detokenize")
+    assert json.loads(prompt.data)["prompt"].endswith(f"assistant\n{said}")
+    assert rest.kind == "done"
 
 
 async def test_reasoning_keeps_its_first_field_name_on_another_kind_of_engine(start):

@@ -1,6 +1,7 @@
 """One caller's huge request or fast answer does not hold up a worker's other jobs."""
 
 import asyncio
+import collections
 import json
 import tracemalloc
 
@@ -14,7 +15,8 @@ from fabric.protocol.body import edit
 from fabric.protocol.params import RequestParams
 from fabric.worker.engine.address import EngineAddress
 from fabric.worker.engine.http import HttpPool
-from tests.engines.scripted import document, event, head, reply, run, says
+from fabric.worker.resume import resumer
+from tests.engines.scripted import attempt, document, event, head, reply, run, says
 
 MANY = 600_000
 ITEMS = b"[%b[]]" % (b"[]," * MANY)
@@ -75,6 +77,24 @@ def test_a_large_body_with_few_fields_is_edited_in_place():
 def test_prompts_are_counted_without_being_parsed(prompt, choices):
     body = json.dumps({"prompt": prompt, "n": 2}, indent=1).encode()
     assert RequestParams.read(routes.COMPLETIONS, body).choices == 2 * choices
+
+
+async def test_a_crowd_of_resumed_answers_is_parsed_in_turns(server, engine, monkeypatch):
+    turn, parsed, parse = 0, collections.Counter(), resumer.parse_chunk
+
+    def counting(payload):
+        parsed[turn] += 1
+        return parse(payload)
+
+    monkeypatch.setattr(resumer, "parse_chunk", counting)
+    server.replies += [reply(says(" end"))] * 16
+    delivered = says(*[" word"] * 1000, finish=None)  # with no checkpoint, as an older worker leaves it
+    attempts = asyncio.gather(*(attempt(engine, delivered=delivered) for _ in range(16)))
+    while not attempts.done():
+        turn += 1
+        await asyncio.sleep(0)
+    assert {output.kind for output in attempts.result()} == {"done"}
+    assert parsed.total() >= 16 * 1000 and max(parsed.values()) <= 512
 
 
 async def test_fast_replies_take_turns_so_that_the_loop_goes_on(server):

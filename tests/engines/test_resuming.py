@@ -127,6 +127,28 @@ async def test_a_completion_goes_on_from_a_longer_prompt(server, engine, fields,
     assert (output.kind, answer_in(output.data).text) == ("done", " c")
 
 
+@pytest.mark.parametrize("field", ["reasoning", "reasoning_content"])
+async def test_text_after_an_empty_think_block_goes_on_as_text(server, engine, field):
+    server.replies += [reply(chunk(**{field: "\n\n"}), chunk("One"), chunk(" two"), CLOSE), reply(REST)]
+    first = await attempt(engine)
+    rest = await attempt(engine, delivered=first.delivered)
+    assert first.needs == ("text",)
+    assert (rest.kind, answer_in(first.data + rest.data).text) == ("done", "One two three")
+    assert server.requests[1].json["messages"][-1] == assistant("One two")
+
+
+@pytest.mark.parametrize("said", ["<think>\nOne two", "<think>\nHm\n</think>\n\nOne two"])
+@pytest.mark.parametrize(("kind", "raw"), [("sglang", True), ("vllm", False), ("llamacpp", False)])
+async def test_reasoning_that_no_parser_took_out_is_never_given_to_a_template(
+    server, connect, kind, raw, said
+):
+    """A template would close the think block or drop it, and the model would begin its answer again."""
+    server.replies.append(reply(REST))
+    output = await attempt(await connect(kind, continuation="on"), delivered=says(said, finish=None))
+    assert (output.kind, answer_in(output.data).text) == (("done", " three") if raw else ("interrupted", ""))
+    assert [request.json["messages"][-1] for request in server.requests] == [assistant(said)] * raw
+
+
 async def test_logprob_offsets_go_on_counting(server, engine):
     server.replies.append(reply(text(" c", "stop", logprobs={"text_offset": [0]}), DONE))
     body = {"model": "m", "prompt": "Go:", "stream": True, "logprobs": 1}

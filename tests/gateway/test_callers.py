@@ -54,6 +54,16 @@ def test_a_hang_up_during_the_upload_or_right_after_it_leaves_nothing(site, web,
     site.idle()
 
 
+@pytest.mark.parametrize("chunked", [False, True])
+def test_an_offer_of_http_2_is_ignored_and_the_body_is_read(web, chunked):
+    """Java's HttpClient makes this offer with each request over plain HTTP."""
+    offer = {"Connection": "Upgrade, HTTP2-Settings", "Upgrade": "h2c", "HTTP2-Settings": "AAEAAEAAAAIAAAAA"}
+    body, call = json.dumps(streamed()).encode(), None
+    for _ in range(2):
+        call = web.post(iter([body]) if chunked else body, offer, on=call)
+        assert (call.status, read(text(call.events)).tokens) == (200, 8)
+
+
 def test_a_reader_that_stalls_holds_up_nobody_and_then_gets_everything(site, web, engine):
     said = [*(delta(content=f"{n:08}" * 2000) for n in range(1500)), delta("stop"), DONE]  # 24 MB
     engine.configure(pace=0.0002)

@@ -224,6 +224,19 @@ def test_a_redis_that_takes_no_writes_is_not_ready_and_is_not_named(own_site):
     until(lambda: web.get("/ready").status == 200)
 
 
+@pytest.mark.standalone
+def test_a_job_that_redis_refuses_for_too_long_is_503_and_can_be_sent_again(rig):
+    rig.worker(rig.engine())
+    web = Web(rig, rig.gateway("--redis", f"{rig.url}?patience=0.2").port)
+    until(lambda: web.post(chat()).status == 200)
+    rig.redis.client.config_set("min-replicas-to-write", 1)
+    for reply in web.post(chat()), web.post(streamed()), web.post(chat(), ASYNC):
+        assert (*reply.problem, reply.headers["Retry-After"]) == (503, "bus_unavailable", "1")
+        assert "X-Should-Retry" not in reply.headers
+    rig.redis.client.config_set("min-replicas-to-write", 0)
+    until(lambda: web.post(chat()).status == 200)
+
+
 def test_it_starts_before_redis_does(rig):
     vacant = f"redis://127.0.0.1:{free_port()}"
     web = Web(rig, rig.gateway(env={"FABRIC_REDIS_URL": vacant}).port)

@@ -2,7 +2,7 @@
 
 from fabric.bus.errors import ScriptError
 from fabric.bus.schema import Admission, Spec
-from fabric.errors import InvalidRequest, QueueFull
+from fabric.errors import BusUnavailable, InvalidRequest, QueueFull
 
 
 class JobTooLarge(InvalidRequest):
@@ -25,6 +25,8 @@ def check_admission(spec: Spec, admission: Admission) -> None:
             raise InvalidRequest("That idempotency key stands for a different request. Use a new key.")
         case "error":
             raise ScriptError("Redis could not store this job. The log has the script's error.")
+        case "needs_body":
+            raise BusUnavailable("Redis lost this job's body each time that it was sent. Try again.")
         case "too_large_for_quota":
             raise JobTooLarge(f"This job alone is over {spec.quota_bytes:,} bytes, its key's --max-bytes.")
         case "too_large_for_shard":

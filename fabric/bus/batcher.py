@@ -5,7 +5,7 @@ import collections
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Generic, TypeVar
 
-from fabric.errors import BusUnavailable
+from fabric.errors import BusUnavailable, FabricError
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -17,7 +17,8 @@ MAX_BYTES = 1 << 20
 class Batcher(Generic[T, R]):
     """One call is in flight at a time, and whatever arrives meanwhile goes in the next."""
 
-    def __init__(self, send: Callable[[list[T]], Awaitable[Sequence[R]]]) -> None:
+    def __init__(self, send: Callable[[list[T]], Awaitable[Sequence[R | FabricError]]]) -> None:
+        """`send` raises an error that is every item's, and returns one that is only some items'."""
         self._send = send
         self._waiting: collections.deque[tuple[T, int, asyncio.Future[R]]] = collections.deque()
         self._sender: asyncio.Task[None] | None = None
@@ -51,7 +52,11 @@ class Batcher(Generic[T, R]):
                     total += size
                 try:
                     for future, reply in zip(futures, await self._send(items), strict=True):
-                        if not future.done():
+                        if future.done():
+                            continue
+                        if isinstance(reply, FabricError):
+                            future.set_exception(reply)
+                        else:
                             future.set_result(reply)
                 except Exception as error:
                     if isinstance(error, BusUnavailable):  # each later batch would wait as long, and fail too

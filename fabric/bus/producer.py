@@ -8,18 +8,18 @@ from typing import Any, Literal, NamedTuple
 import msgspec
 
 from fabric.bus.batcher import MAX_ITEMS
-from fabric.bus.connection import Argument
 from fabric.bus.entries import read_entries
 from fabric.bus.schema import Admission, Delivery, JobProgress, Position, ReadResult, Spec, Submission
 from fabric.bus.schema.messages import INLINE
 from fabric.bus.scripts import Script
 from fabric.bus.shard import Shard, encode
-from fabric.errors import FabricError
+from fabric.errors import FabricError, QueueFull
 from fabric.jobs import Head, JobResult, State
 
 _SUBMIT, _READ, _LEAVE, _SWEEP = map(Script, ("submit", "read", "leave", "sweep"))
 _FIND_RESPONSE, _CANCEL_TENANT = Script("find_response"), Script("cancel_tenant")
 _CANCEL, _FORGET, _INSPECT = map(Script, ("cancel", "forget", "inspect"))
+_RESENDS = 2
 _UNCLAIMED_BODY_MS = 60_000  # in case its sender dies between the upload and the submit
 
 deliveries = msgspec.msgpack.Decoder(list[Delivery]).decode
@@ -37,24 +37,41 @@ class Record(NamedTuple):
 
 async def submit(
     shard: Shard, inbox: str, jobs: Sequence[Submission], replicas: int = 0
-) -> list[tuple[Admission, str]]:
-    """For each job, whether it was admitted, and its id, which is an earlier job's if it joined that."""
+) -> list[tuple[Admission, str] | FabricError]:
+    """For each job, whether it was admitted, and its id, which is an earlier job's if it joined that.
 
-    async def send(batch: Sequence[Submission]) -> Any:
-        blobs: list[Argument] = []
-        for job, spec, body in batch:
-            if len(body) > INLINE:
-                await shard.pool.upload(shard.key("body", job), body, _UNCLAIMED_BODY_MS)
-            blobs += job, encode(spec), body if len(body) <= INLINE else b""
-        return await shard.run(_SUBMIT, {"inbox": inbox}, *blobs, replicas=replicas)
+    A large body is uploaded only once Redis has asked for it, and its job is then sent again. So is a job
+    that met an error, since the shard has been repaired by then.
+    """
+
+    async def send(batch: Sequence[Submission]) -> list[tuple[Admission, str]]:
+        blobs = [blob for job, spec, body in batch for blob in (job, encode(spec), _inline(body))]
+        replies = await shard.run(_SUBMIT, {"inbox": inbox}, *blobs, replicas=replicas)
+        return [(word.decode(), job.decode()) for word, job in replies]
 
     replies = await send(jobs)
-    if failed := [index for index, (word, _) in enumerate(replies) if word == b"error"]:
-        # The shard has been repaired since, so a damaged record is no longer in their way.
-        with contextlib.suppress(FabricError):  # the others were accepted, and their callers must know it
-            for index, reply in zip(failed, await send([jobs[index] for index in failed]), strict=True):
+    for _ in range(_RESENDS):
+        again = [index for index, (word, _) in enumerate(replies) if word in ("error", "needs_body")]
+        if not again:
+            break
+        uploads = {
+            shard.key("body", jobs[i].job): jobs[i].body for i in again if replies[i][0] == "needs_body"
+        }
+        try:
+            for key, body in uploads.items():
+                await shard.pool.upload(key, body, _UNCLAIMED_BODY_MS)
+            for index, reply in zip(again, await send([jobs[index] for index in again]), strict=True):
                 replies[index] = reply
-    return [(word.decode(), job.decode()) for word, job in replies]
+        except FabricError as error:  # the others have their answer, and their callers must know it
+            if uploads and isinstance(error, QueueFull):  # Redis is full, perhaps of these bodies
+                with contextlib.suppress(FabricError):
+                    await shard.pool.call("UNLINK", *uploads)
+            return [error if index in again else reply for index, reply in enumerate(replies)]
+    return [*replies]
+
+
+def _inline(body: bytes) -> bytes:
+    return body if len(body) <= INLINE else b""
 
 
 async def read(shard: Shard, inbox: str | None, positions: Sequence[Position]) -> list[ReadResult]:

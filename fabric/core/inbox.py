@@ -17,6 +17,7 @@ from fabric.bus.batcher import MAX_ITEMS, Batcher
 from fabric.bus.errors import RateLimitedLog
 from fabric.bus.pool import LARGE_UPLOAD
 from fabric.bus.schema import Admission, Position, Submission
+from fabric.bus.schema.messages import INLINE
 from fabric.bus.scripts import READER_POLL
 from fabric.bus.shard import Shard
 from fabric.bus.versions import UpgradeRequired
@@ -32,7 +33,7 @@ from fabric.errors import (
 )
 
 _TICK = 0.5
-_SIZE_CLASSES = (256 << 10, LARGE_UPLOAD)  # bodies are batched by size, so none waits for a far larger one
+_SIZE_CLASSES = (INLINE, LARGE_UPLOAD)  # bodies are batched by size, so none waits for a far larger one
 
 
 @dataclasses.dataclass(slots=True)
@@ -179,7 +180,7 @@ class Inbox:
 
     def _send(self, submission: Submission, replicas: int) -> asyncio.Future[tuple[Admission, str]]:
         size = len(submission.body)
-        kind = replicas, bisect.bisect(_SIZE_CLASSES, size)  # waiting for replicas is slow too
+        kind = replicas, bisect.bisect_left(_SIZE_CLASSES, size)  # waiting for replicas is slow too
         if kind not in self._submits:
             self._submits[kind] = Batcher(lambda jobs: producer.submit(self._shard, self._id, jobs, replicas))
         return self._submits[kind].put(submission, size)
@@ -236,7 +237,9 @@ class Inbox:
                     continue
                 try:
                     feed.catch_up(position, result)
-                    self._jobs[feed.attempt] = feed.job_id
+                    # A cursor is the caller's word. Its attempt is the job's only if Redis has found it so.
+                    if result.verdict == "found" and (position.offset or result.pieces) and not feed.ended:
+                        self._jobs[feed.attempt] = feed.job_id
                 except Exception as error:
                     self._fail_one(feed, error)
 

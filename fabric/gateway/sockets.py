@@ -40,7 +40,7 @@ def url_of(address: tuple[str, int]) -> str:
 
 
 def needs_keys(listener: socket.socket, settings: GatewaySettings) -> bool:
-    """Whether this socket may serve only those with a key, whatever Redis says later."""
+    """Whether this socket always requires an API key, even if Redis later loses all keys."""
     return not (settings.no_auth or ipaddress.ip_address(listener.getsockname()[0]).is_loopback)
 
 

@@ -53,6 +53,7 @@ class Outbox:
         self._epoch, self._entry = "", 0
         self._fenced_out = False
         self._unfolded: dict[Attempt, None] = {}
+        self._unconfirmed: set[Attempt] = set()  # the journal may have a record of each whose reply was lost
         self._fold_timer: asyncio.Handle | None = None
         self._fold_due = False
 
@@ -123,12 +124,16 @@ class Outbox:
             reply = await consumer.flush(self._shard, params, updates, records)
         except BaseException:
             self._pending |= dict.fromkeys((*journaled, *updated), False)
+            self._unconfirmed.update(journaled)
             raise
         self._settle(updated, reply)
+        self._unconfirmed.difference_update(updated)
         if reply.epoch is not None:
             self._start_epoch(reply.epoch, reply.readers, journaled)
         elif journaled:
             self._fenced_out = False
+            if self._unconfirmed:
+                self._unconfirmed.difference_update(journaled)
             for attempt in journaled:
                 attempt.acknowledge_record()
                 self._unfolded[attempt] = None
@@ -142,9 +147,10 @@ class Outbox:
 
     def _start_epoch(self, epoch: str, readers: Mapping[str, bytes], refused: Sequence[Attempt]) -> None:
         """The refused records are sent again. After two refusals in a row, they go round the journal."""
-        for attempt in {*self._active.values(), *refused}:
+        for attempt in {*self._active.values(), *self._pending, *self._gathering, *refused}:
             attempt.readers = readers.get(attempt.token)
         self._pending = dict.fromkeys(refused, not self._fenced_out) | self._pending
+        self._unconfirmed.update(refused)  # a repeated call is refused too
         self._epoch, self._fenced_out = epoch, True
 
     def _ask_fold(self) -> None:
@@ -164,7 +170,7 @@ class Outbox:
                 if (size := size + len(update.data)) >= MAX_BYTES:
                     break
             is_last = len(attempts) == len(self._unfolded)
-            params = FlushParams(self._worker, entry=self._entry + 1, trim=is_last)
+            params = FlushParams(self._worker, entry=self._entry + 1, trim=is_last and not self._unconfirmed)
             self._settle(attempts, await consumer.flush(self._shard, params, updates))
             self._fold_due = not is_last
 
@@ -174,6 +180,7 @@ class Outbox:
             attempt.readers = reply.readers.get(attempt.token, attempt.readers)
             if (size := reply.unapplied.get(attempt.token)) == REFUSED:
                 self._pending.pop(attempt, None)
+                self._unconfirmed.discard(attempt)
                 attempt.readers = None
                 self._on_release(attempt)
             elif size is not None:

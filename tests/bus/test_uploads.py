@@ -1,9 +1,10 @@
-"""A large body goes to Redis before its submit, outside any script."""
+"""A large body goes to Redis outside any script, and only if its job will be taken."""
 
 import pytest
 
 from fabric.bus import producer
 from fabric.bus.schema.messages import INLINE
+from fabric.errors import QueueFull
 from tests.support.stage import Stage, submission
 
 LARGE = "x" * INLINE
@@ -42,3 +43,25 @@ async def test_a_body_that_redis_loses_before_its_submit_is_sent_again(stage, mo
     assert await producer.submit(stage.shard, "", [job]) == [("accepted", job.job)]
     assert await stage.shard.body(job.job, job.spec.body_size) == job.body
     await stage.session.cancel(job.job)
+
+
+@pytest.mark.standalone
+async def test_a_body_that_fills_redis_is_taken_back_and_fails_only_its_own_job(rig, stage, monkeypatch):
+    async def fill(*args):
+        await upload(*args)
+        rig.redis.client.config_set("maxmemory", 1)
+
+    upload = stage.shard.pool.upload
+    monkeypatch.setattr(stage.shard.pool, "upload", fill)
+    accepted, refused = await producer.submit(stage.shard, "", [small := submission(), submission(LARGE)])
+    assert accepted == ("accepted", small.job) and isinstance(refused, QueueFull)
+    assert bodies(rig) == {small.job}
+    rig.redis.client.config_set("maxmemory", 0)
+    await stage.session.cancel(small.job)
+
+
+async def test_the_body_of_a_refused_job_is_never_sent(rig, stage, monkeypatch):
+    rig.cli("configure", "--max-bytes", INLINE // 2).check_returncode()
+    monkeypatch.setattr(stage.shard.pool, "upload", None)
+    job = submission(LARGE)
+    assert await producer.submit(stage.shard, "", [job]) == [("too_large_for_shard", job.job)]

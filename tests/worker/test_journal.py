@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from fabric.bus import consumer, journal
-from fabric.errors import JobCancelled
+from fabric.errors import JobCancelled, StreamInterrupted
 from fabric.jobs import AttemptResult, Head
 from fabric.protocol import sse
 from fabric.worker import outbox as outboxes
@@ -34,6 +34,7 @@ class Writer:
         self.worker, self.released = worker, []
         self.outbox = Outbox(stage.shard, worker.id, self.released.append, active, max_delay=0)
         token, self.assignment = await worker.start(job)
+        self.active = active
         self.attempt = active[token] = Attempt(job, token, False, self.outbox)
         self.attempt.streamed = True
         self.attempt.start_at(self.assignment.info.base)
@@ -176,6 +177,62 @@ async def test_a_flush_that_is_repeated_after_a_lost_reply_changes_nothing(stage
     await stage.session.cancel(writer.attempt.job)
     with await stage.session.follow(writer.attempt.job) as feed:
         await take(feed, events(*range(10)))
+
+
+async def test_a_fold_keeps_a_record_whose_reply_was_lost(stage, writer, monkeypatch):
+    flush = consumer.flush
+
+    async def repeated_while_a_fold_falls_due(*arguments):
+        monkeypatch.setattr(consumer, "flush", then_killed)
+        await flush(*arguments)
+        writer.outbox._ask_fold()
+        return await flush(*arguments)
+
+    async def then_killed(*arguments):
+        await flush(*arguments)
+        raise InterruptedError
+
+    await writer.say(0, 1, 2)
+    monkeypatch.setattr(consumer, "flush", repeated_while_a_fold_falls_due)
+    with pytest.raises(InterruptedError):
+        await writer.say(3)
+    await stage.session.cancel(writer.attempt.job)
+    assert await stored_size(stage, writer.attempt.job) == len(events(0, 1, 2, 3))
+
+
+async def test_a_token_of_a_stopped_attempt_does_not_go_out_in_a_later_epoch(stage):
+    worker = await stage.worker(capacity=2)
+    stopped = await Writer.start(stage, await stage.submit(), worker)
+    other = await Writer.start(stage, await stage.submit(), worker)
+    other.attempt._outbox = other.outbox = stopped.outbox
+    stopped.active |= other.active
+    for writer in (stopped, other):
+        await writer.say(0, 1, 2)
+
+    other.attempt.write(event(3), "continue", 1)
+    other.outbox.release()
+    await stage.session.cancel(stopped.attempt.job)
+    stopped.attempt.write(event(99), "continue", 1)
+    del stopped.active[stopped.attempt.token]  # as its command to stop does
+    await other.outbox.flush()
+    await other.say(4)
+    entries = await stage.shard.pool.call("XRANGE", stage.shard.key("journal", worker.id), "-", "+")
+    assert stopped.attempt.token.encode() not in entries[-1][1][1]
+    assert stopped.released == [stopped.attempt]
+    await other.end()
+
+
+async def test_another_jobs_cursor_does_not_divert_its_records(stage, writer):
+    other = await stage.submit()
+    with await stage.session.follow(writer.attempt.job) as feed:
+        await writer.say(0, 1)
+        await take(feed, events(0, 1))
+        with await stage.session.follow(other, f"{feed.attempt}.5") as mistaken:
+            with pytest.raises(StreamInterrupted):
+                await mistaken.read()
+            assert feed._owner._jobs[feed.attempt] == writer.attempt.job
+    await stage.session.cancel(other)
+    await writer.end()
 
 
 @pytest.mark.parametrize("damage", ["XDEL", "DEL", "SET"])

@@ -1,7 +1,7 @@
 #!lua
 -- Accepts jobs. It lacks the allow-oom flag, so a full Redis refuses it while still running the others.
 -- params: inbox
--- bytes:  the fields of a `Submission`, for each job. A body over INLINE is empty here: it is already in its key
+-- bytes:  the fields of a `Submission`, for each job. A body over INLINE is empty here, and is uploaded to its key
 -- reply:  {an `Admission`, id} for each
 local CONST, KEY = import 'schema'
 local call, params, guard, reply, INLINE = import 'base'
@@ -35,6 +35,8 @@ end
 local function accept(id, spec_json, spec, body)
   local refusal = Quotas.refusal(spec)
   if refusal then return refusal end
+  local uploaded = #body < spec.body_size
+  if uploaded and call('STRLEN', KEY.body .. id) ~= spec.body_size then return 'needs_body' end
 
   local state = { phase = 'queued', submitted = now, attempts = 0, resume = 'restart', compact = spec.streamed }
   state.callers = not spec.detached and { [id] = true } or nil
@@ -47,7 +49,7 @@ local function accept(id, spec_json, spec, body)
   end
   call('HSET', job.key, 'spec', spec_json, 'size', '0', 'readers', readers, 'seen', now)
   local expiry = Job.fallback_expiry(job)
-  if #body < spec.body_size then
+  if uploaded then
     call('PEXPIREAT', KEY.body .. id, expiry)
   else
     call('SET', KEY.body .. id, body, 'PXAT', expiry)
@@ -80,15 +82,10 @@ local function submit(id, spec_json, body)
     local holder = call('GET', KEY.idempotency .. spec.idempotency_hash)
     earlier = holder and guard(holder, Job.get, holder)
   end
-  local uploaded = #body < spec.body_size
-  local admission, goes_by = 'error', id -- the caller then sends it again
-  if earlier and earlier.state.entry then
-    admission, goes_by = join(earlier, id, spec), earlier.id
-  elseif not uploaded or call('STRLEN', KEY.body .. id) == spec.body_size then -- a failover may have lost it
-    admission = accept(id, spec_json, spec, body)
-  end
-  if uploaded and not Job.peek(id) then call('DEL', KEY.body .. id) end
-  return { admission, goes_by }
+  earlier = earlier and earlier.state.entry and earlier
+  local admission = earlier and join(earlier, id, spec) or accept(id, spec_json, spec, body)
+  if #body < spec.body_size and not Job.peek(id) then call('DEL', KEY.body .. id) end -- refused after all
+  return { admission, earlier and earlier.id or id }
 end
 
 if sweep_due then

@@ -41,7 +41,7 @@ class Submission(NamedTuple):
 
 
 Admission = Literal[
-    "accepted", "joined", "clash", "error",
+    "accepted", "joined", "clash", "error", "needs_body",
     "over_quota", "quota_bytes", "too_large_for_quota",
     "lane_full", "too_many_lanes", "tenant_lanes",
     "shard_jobs", "tenant_jobs",

@@ -45,8 +45,8 @@ end
 
 -- A job runs on a worker only if the next three rules allow it, and those of ejections.lua and swapping.lua.
 
--- A first retry goes to another worker at once. Any other waits out its backoff, and then prefers a
--- worker that has not failed it for a while longer.
+-- A first retry goes to another worker at once. Any other waits out its backoff. A worker that has
+-- failed the job then waits AVOID_FOR more, if another worker could take it.
 local function backoff_allows(job, worker)
   local AVOID_FOR = 5000
   local state = job.state

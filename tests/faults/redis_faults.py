@@ -12,7 +12,13 @@ def primary_of(redis):
 
 
 def replica_of(redis):
-    [(_, port, _)] = primary_of(redis).client.role()[2]
+    """Waits for one: a primary that has just thawed, or just been promoted, has none for a moment."""
+
+    def replicas():
+        role = primary_of(redis).client.role()
+        return role[0] == b"master" and role[2]
+
+    [(_, port, _)] = until(replicas)
     return next(node for node in redis.nodes if node.port == int(port))
 
 
@@ -30,7 +36,7 @@ def drop_connections(redis):
 @contextlib.contextmanager
 def doomed_writes(redis):
     """The primary's replica hears nothing of what happens in the block, at whose end the primary dies."""
-    primary, replica = primary_of(redis), replica_of(redis)
+    replica, primary = replica_of(redis), primary_of(redis)
     await_replica(redis)
     replica.client.config_set("masterauth", "wrong")  # so that it cannot connect again
     primary.client.client_kill_filter(_type="replica")

@@ -77,7 +77,7 @@ class Sentinels(_Nodes):
 
     def settle(self):
         """Waits until a failover could succeed."""
-        until(lambda: _synced(self.replica))
+        until(lambda: _synced(self.replica) and all(view["flags"] == "master" for view in self._views()))
         until(lambda: all(v["num-slaves"] == 1 and v["num-other-sentinels"] == 2 for v in self._views()))
 
     def _views(self):

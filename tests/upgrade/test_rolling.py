@@ -52,6 +52,7 @@ def ask(gateway, prompt, *, streamed=True):
 
 
 def test_no_request_fails_while_workers_roll_forward_and_back(rig, site, old):
+    rig.fleet()  # today's scripts come first to this shard, and so start it in the compact format
     gateways = [rig.gateway(env=old | site.env("gateway")), site.gateway()]
     stopped = threading.Event()
 
@@ -78,6 +79,7 @@ def test_no_request_fails_while_workers_roll_forward_and_back(rig, site, old):
         ("old3", old, "kill"),
     ]
     engine, worker = start("old1", old)
+    until(lambda: rig.fleet().shards[0].settings.min_version == 1)
     with ThreadPoolExecutor(16) as pool:
         loads = [pool.submit(load, gateway, streamed) for gateway in gateways for streamed in (True, False)]
         try:

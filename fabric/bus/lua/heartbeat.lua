@@ -3,7 +3,7 @@
 -- params: a `Heartbeat`
 -- bytes:  its profile, when that has changed or Redis does not have it
 -- reply:  'unregistered' if it must send its profile; else what it should be running, as {job, attempt, ...}
-local KEY = import 'schema'
+local CONST, KEY = import 'schema'
 local call, params, report, guard, reply, SHARD = import 'base'
 local now = import 'clock'
 local commit = import 'dispatch'
@@ -45,7 +45,7 @@ end
 if profile_json then register(worker) end
 
 worker.state, worker.tokens, worker.pace = params.state, params.tokens, params.pace
-worker.max_failures = params.max_failures
+worker.max_failures, worker.script_version = params.max_failures, CONST.SCRIPT_VERSION
 worker.problem, worker.problem_since = params.problem, params.problem and (worker.problem_since or now)
 worker.trial_due = nil
 if worker.failure_runs then

@@ -242,6 +242,8 @@ class WorkerRecord(Struct, kw_only=True, rename=STORED_NAMES):
     problem: str | None = None
     """Why its engine fails health checks, if it does."""
     problem_since: int | None = None
+    script_version: int | None = None
+    """That of its heartbeats. Release 0.1.0 gives none."""
     max_failures: int | None = None
     """Its `--max-failures`."""
     failure_runs: dict[str, FailureRun] = {}

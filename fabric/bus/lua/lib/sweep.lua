@@ -1,7 +1,7 @@
 -- The sweep: fails over the jobs of dead workers, ends overdue jobs, and deletes what is no longer used.
 -- It keeps its own state in the shard's hash.
 local CONST, KEY = import 'schema'
-local call, report, guard, SHARD, BATCH, replication_id = import 'base'
+local call, report, guard, SHARD, BATCH, replication_id, min_version = import 'base'
 local audit = import 'audit'
 local now = import 'clock'
 local Job = import 'jobs'
@@ -56,11 +56,17 @@ local function is_dead(worker)
   return since and now - since >= MAX_UNSUBSCRIBED
 end
 
+-- No minimum version keeps out a worker of release 0.1.0, and it could not take over a compact job.
+local function allow_for_version(worker)
+  if min_version == CONST.COMPACT_VERSION and not worker.script_version then call('HSET', SHARD, 'min_version', 1) end
+end
+
 local function fail_over_dead_workers(budget)
   local ids = call('HKEYS', KEY.workers)
   if #ids ~= call('HLEN', KEY.profiles) then report(nil, "a worker's record or profile is missing") end
   for _, id in ipairs(ids) do
     local worker = budget > 0 and Worker.get(id)
+    if worker then allow_for_version(worker) end
     if worker and guard(nil, is_dead, worker) then budget = guard(nil, Sweep.fail_over, worker, budget) or budget end
   end
   return budget

@@ -68,6 +68,7 @@ async def test_a_queue_waits_for_a_busy_engine_and_is_not_spent_on_one_that_fail
     for job in jobs:
         await sick.end(job, "failed")
     assert "failed 10 jobs in a row" in (await outages(stage))["sick", "m"]
+    await stage.age(sick, -3600)  # so that no trial falls due, however slow the test is
     jobs.append(await stage.submit())
     assert await sick.jobs() == {}
     assert sorted(await sound.work_through()) == sorted(jobs)

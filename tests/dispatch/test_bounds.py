@@ -201,7 +201,7 @@ async def test_the_sweep_puts_a_wrong_ledger_right(stage, damage):
 
 
 @pytest.mark.parametrize(
-    "word", sorted(set(typing.get_args(Admission)) - {"accepted", "joined", "clash", "error"})
+    "word", sorted(set(typing.get_args(Admission)) - {"accepted", "joined", "clash", "error", "needs_body"})
 )
 def test_each_refusal_names_its_limit(word):
     with pytest.raises(FabricError, match="--max-"):

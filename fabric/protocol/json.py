@@ -1,7 +1,10 @@
 """JSON as engines write it, which strict parsers refuse: it may hold -Infinity or a lone surrogate."""
 
+import contextlib
 import json
 from typing import Any
+
+import msgspec
 
 Json = dict[str, Any]
 """A JSON object."""
@@ -25,6 +28,11 @@ def loads_object(data: bytes) -> Json:
 
 def dumps(value: object) -> bytes:
     """The inverse of `loads`. A lone surrogate is written as its escape."""
+    # msgspec is several times as fast, which a failover of long answers needs. It writes NaN as null.
+    with contextlib.suppress(UnicodeEncodeError):
+        encoded = msgspec.json.encode(value)
+        if b"null" not in encoded or msgspec.json.decode(encoded) == value:
+            return encoded
     return json.dumps(value, ensure_ascii=False, separators=(",", ":")).encode(errors="backslashreplace")
 
 

@@ -5,6 +5,7 @@ of that mark comes from the prompt and the second from the sampling. Greedy and 
 signed `any`, since a replay on another engine must give the same text. By default a word is a token.
 """
 
+import functools
 import itertools
 import re
 import zlib
@@ -82,10 +83,15 @@ def count(text: str, mark: str) -> tuple[int, str]:
             half = ""
     elif not (_HALF_WORD.fullmatch(half) and (numbers or not before or before[-1] in '"\n')):
         half = ""  # ordinary words, such as those of a caller's own prefill
-    if numbers != list(map(str, range(len(numbers)))):
+    if numbers != _numerals(len(numbers).bit_length())[: len(numbers)]:
         place = next(place for place, number in enumerate(numbers) if number != str(place))
         raise ValueError(f"token {numbers[place]} stands where token {place} is due")
     return len(numbers), half
+
+
+@functools.cache
+def _numerals(bits: int) -> list[str]:
+    return list(map(str, range(1 << bits)))
 
 
 def mark_begun(half_word: str) -> str:

@@ -1,6 +1,7 @@
 """Resumes one job: reads what was delivered, and tries each way of getting the rest until one works."""
 
 import asyncio
+import copy
 from collections.abc import AsyncIterator, Iterator
 
 import msgspec
@@ -50,6 +51,7 @@ class Resumer:
         self._delivered = call.delivered
         """What the chat stream has had. That is nothing if the reader gets a translation of it."""
         self._output = OutputBuffer(sink, streamed=False)
+        self._restored: ChatProgress | None = None
 
     async def resume_chat(self, *, same_tokenizer: bool) -> AttemptResult:
         """Raises QueryFailed."""
@@ -202,6 +204,10 @@ class Resumer:
 
     async def _restore(self) -> ChatProgress:
         """The progress as of the delivered output. Each try needs its own, since it adds what it holds."""
+        self._restored = self._restored or await self._read_progress()
+        return copy.deepcopy(self._restored)
+
+    async def _read_progress(self) -> ChatProgress:
         request, checkpoints = self._request, self._delivered.checkpoints
         progress, in_checkpoints = (
             ChatProgress(RequestParams.read(request.route, request.body), request.body),

@@ -1,11 +1,10 @@
 """One tenant's time to first token, alone and then beside a tenant that is at its limits and keeps asking.
 
-The greedy tenant takes all the lanes, open requests, bytes and jobs that it may, in that order. Its jobs
+The greedy tenant takes all the lanes, open requests, jobs and bytes that it may, in that order. Its jobs
 fill every slot and end at random moments, so the wait for one slot is exponential, and its p99 is known.
 """
 
 import asyncio
-import json
 import math
 import multiprocessing
 import random
@@ -23,12 +22,20 @@ from tests.support.servers import RedisServer
 ENGINES, SLOTS, PACE, TOKENS = 2, 32, 0.02, 50
 RETRY_PAUSE = 0.05
 DETACHED = {"Prefer": "respond-async"}
-BOUNDS = ("lanes", "open requests", "bytes", "jobs")
+LAST = {"X-Fabric-Priority": "-1"}  # never served, since other jobs always wait
+CALLERS = 8
+# Each limit, and the flag by which its refusal names it.
+BOUNDS = {
+    "lanes": "--max-lanes",
+    "open requests": "--max-connections",
+    "jobs": "--max-jobs",
+    "bytes": "--max-bytes",
+}
 
 
 async def be_greedy(url, key, refusals):
     connector, timeout = aiohttp.TCPConnector(limit=0), aiohttp.ClientTimeout()
-    headers = {"Authorization": f"Bearer {key}"}
+    headers, left_open = {"Authorization": f"Bearer {key}"}, []
     async with (
         aiohttp.ClientSession(url, connector=connector, timeout=timeout, headers=headers) as http,
         asyncio.TaskGroup() as group,
@@ -43,12 +50,13 @@ async def be_greedy(url, key, refusals):
                 return answer["error"]["message"] if reply.status == 429 else None
 
         async def leave_open():
-            waiting = group.create_task(ask({}))
+            waiting = group.create_task(ask(LAST))
+            left_open.append(waiting)
             await asyncio.wait([waiting], timeout=RETRY_PAUSE)
             return waiting.done() and waiting.result()
 
-        async def until_refused(call):
-            while not (refusal := await call()):
+        async def until_refused(call, flag=""):
+            while not ((refusal := await call()) and flag in refusal):
                 pass
             return refusal
 
@@ -59,15 +67,18 @@ async def be_greedy(url, key, refusals):
 
         calls = {
             "lanes": lambda: ask(DETACHED | {"X-Fabric-Requires": uuid.uuid4().hex}),
-            "bytes": lambda: ask(DETACHED | {"X-Fabric-Priority": "-1"}, "x" * 2**20),
+            "bytes": lambda: ask(DETACHED | LAST, "x" * 2**20),
             "jobs": lambda: ask(DETACHED),
             "open requests": leave_open,
         }
         # Its lanes must exist before it has used up its share of them.
         await asyncio.gather(calls["bytes"](), *(calls["jobs"]() for _ in range(8 * ENGINES * SLOTS)))
-        for name in BOUNDS:
-            refusal, *_ = await asyncio.gather(*(until_refused(calls[name]) for _ in range(8)))
+        for name, flag in BOUNDS.items():
+            refusal, *_ = await asyncio.gather(*(until_refused(calls[name], flag) for _ in range(CALLERS)))
             refusals.put((name, refusal))
+            if name == "open requests":  # it needs a few to reach its other limits
+                for waiting in [task for task in left_open if not task.done()][: 2 * CALLERS]:
+                    waiting.cancel()
         for call in calls.values():
             group.create_task(keep_asking(call))
 
@@ -84,7 +95,7 @@ async def main(args):
         for _ in range(ENGINES):
             rig.serve(rig.engine(slots=SLOTS, pace=PACE, prefill=args.prefill))
         rig.cli("configure", "--max-jobs", args.max_jobs, "--max-lanes", args.max_lanes).check_returncode()
-        keys = [json.loads(rig.cli("keys", "create", name, "--json").stdout)["key"] for name in ("a", "b")]
+        keys = [rig.cli("keys", "create", name).stdout.strip() for name in ("a", "b")]
         gateway, refusals = rig.gateway("--max-connections", args.max_connections), processes.Queue()
         greedy = processes.Process(target=greedy_process, args=(gateway.url, keys[1], refusals), daemon=True)
         with Wire(gateway.port, keys[0]) as wire:

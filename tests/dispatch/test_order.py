@@ -50,6 +50,26 @@ async def test_a_stream_of_newcomers_does_not_starve_a_tenant_that_waits(stage):
     assert list(await worker.jobs()) == [waiting]
 
 
+async def test_a_tenant_that_asks_now_and_then_gets_the_next_slot_during_a_flood(stage):
+    worker = await stage.worker()
+    first = await stage.submit(tenant="quiet")
+    flood = [await stage.submit(tenant="flood") for _ in range(3)]
+    await worker.end(first)
+    second = await stage.submit(tenant="quiet")
+    assert await worker.work_through() == [flood[0], second, *flood[1:]]
+
+
+async def test_slots_that_come_free_go_to_the_tenant_that_holds_fewer(stage):
+    worker = await stage.worker(capacity=6)
+    flood = [await stage.submit(tenant="flood") for _ in range(12)]
+    quiet = [await stage.submit(tenant="quiet") for _ in range(6)]
+    for job in flood[:3]:
+        await worker.end(job)
+    assert set(await worker.jobs()) == {*flood[3:6], *quiet[:3]}
+    await worker.end(flood[3])
+    assert flood[6] in await worker.jobs()
+
+
 async def test_priority_outranks_a_tenants_turn(stage):
     low = await stage.submit(tenant="a")
     high = [await stage.submit(tenant="b", priority=1) for _ in range(3)]

@@ -50,10 +50,13 @@ function Lane.push(job)
   count_unread(job, 1)
 end
 
--- Gives the job's lane a turn in its pool's order, unless it has one.
+-- Gives the job's lane a turn in its pool's order, unless it has one. A tenant keeps its place while it has
+-- nothing queued. One that has none goes last, so that a stream of newcomers cannot starve the others.
 function Lane.wait(job)
   local id = Lane.id(job.spec)
-  if not Lane.get(id).turn then set_turn(job.spec.pool, id, Lane.get(id), stamp()) end
+  if Lane.get(id).turn then return end
+  local served = call('ZSCORE', KEY.turns, job.spec.tenant)
+  set_turn(job.spec.pool, id, Lane.get(id), served and string.format('%016.0f', served) or stamp())
 end
 
 -- Makes the job's entry pending to a consumer. An unread job must be the first of its lane.
@@ -102,20 +105,42 @@ function Lane.remove(job)
   end
 end
 
--- The id of the pool's first unread job, and its tenant's turn. Serving a tenant updates only `turns`.
--- The tenant's lanes, of which there may be many, each catch up when they reach the front.
-function Lane.first_unread(pool)
-  local id, lane, turn
+-- The ids of the first two lanes in the pool's order. Serving a tenant updates only `turns`. The tenant's
+-- lanes, of which there may be many, each catch up when they reach the front.
+local function front_lanes(pool)
+  local front
   for _ = 1, BATCH do
-    local front = call('ZRANGE', KEY.lane_order .. pool, 0, 1)
-    if #front == 0 then return nil end
-    id = string.sub(front[1], STAMP_WIDTH + 1)
-    lane = Lane.get(id)
-    turn = math.max(tonumber(lane.turn), tonumber(call('ZSCORE', KEY.turns, lane.tenant) or 0))
-    if #front == 1 or turn == tonumber(lane.turn) then break end
-    set_turn(pool, id, lane, string.format('%016.0f', turn))
+    local moved = false
+    front = call('ZRANGE', KEY.lane_order .. pool, 0, 1)
+    for at, member in ipairs(front) do
+      front[at] = string.sub(member, STAMP_WIDTH + 1)
+      local lane = Lane.get(front[at])
+      local served = tonumber(call('ZSCORE', KEY.turns, lane.tenant) or 0)
+      if served > tonumber(lane.turn) then
+        set_turn(pool, front[at], lane, string.format('%016.0f', served))
+        moved = true
+      end
+    end
+    if #front < 2 or not moved then break end
   end
-  return call('XRANGE', KEY.lane .. id, '(' .. lane.read, '+', 'COUNT', 1)[1][2][2], turn
+  return front[1], front[2]
+end
+
+local function started(id)
+  return call('XLEN', KEY.lane .. id) - Lane.get(id).unread
+end
+
+-- The id of the pool's first unread job, and its tenant's turn. Of the two tenants whose turn is next,
+-- the one with fewer jobs started goes first. With turns alone, one that held nearly every slot would
+-- still get every other that came free.
+function Lane.first_unread(pool)
+  local id, second = front_lanes(pool)
+  if not id then return nil end
+  if second and Lane.get(second).priority == Lane.get(id).priority and started(second) < started(id) then
+    id = second
+  end
+  local lane = Lane.get(id)
+  return call('XRANGE', KEY.lane .. id, '(' .. lane.read, '+', 'COUNT', 1)[1][2][2], tonumber(lane.turn)
 end
 
 -- The id of the pool's first job ahead that is not in `skipped`, and whether it is beyond the first page.

@@ -73,6 +73,18 @@ async def test_a_sampled_answer_goes_on_from_wherever_it_is_cut(start, monkeypat
         assert "b" in reading.engines
 
 
+@pytest.mark.parametrize("api", ["responses", "messages"])
+@pytest.mark.parametrize("chat_only", [False, True])
+async def test_a_translated_answer_goes_on_from_a_cut_in_its_text_or_its_call(start, api, chat_only):
+    pair = await start("sglang", tokenizer="word", reasoning=0, preamble=5, chat_only=chat_only)
+    body = request_for(api, "tools", limit=12)
+    for second in range(2, 10):
+        stream, last = await through_cuts([pair], ROUTES[api], body, [2, second])
+        assert last.kind == "done", (second, last.result)
+        final = final_message(api, stream)
+        assert (words_of(final, "tools").tokens, len(final.calls)) == (12, 1)
+
+
 @pytest.mark.parametrize(
     ("settings", "fields"),
     [

@@ -145,6 +145,16 @@ class TestByPrefix:
             assert json.loads(answer_in(first.data + rest.data).text) == {"text": COUNTING}
 
 
+@pytest.mark.parametrize("api", ["responses", "messages"])
+async def test_llama_server_keeps_to_a_schema_that_its_own_route_would_ignore(connect, api):
+    engine, cutter = await connect("llama_server")
+    body = request_for(api, "json", model="small", limit=80, **SAMPLED)
+    (body.get("text") or body["output_config"])["format"]["schema"] = fixed_object()
+    first, rest = await cut_and_resumed(engine, cutter, api, body, 12, b'"content":"')
+    assert first.data
+    assert json.loads(final_message(api, first.data + rest.data).text) == {"text": COUNTING}
+
+
 def fixed_object():
     """A schema with one valid value, so that the test does not depend on the model's skill."""
     properties = {"text": {"type": "string", "enum": [COUNTING]}}

@@ -181,7 +181,10 @@ class Engine:
         if request.streamed:
             sink.model = self.identity(call.engine_model)
         translation = None if self._client.provider is SERVICE else api_for(request.route).translation
-        if translation and self._missing_routes.get(request.route) == self._discovery.restarts:
+        if translation and (
+            self._missing_routes.get(request.route) == self._discovery.restarts
+            or (self._client.provider.schema_needs_chat and _asks_for_json(request.body, translation))
+        ):
             return await self._translate(call, sink, translation)
         result = await self._send(call, sink)
         if translation and _lacks_route(result) and await self._confirm_missing(call):
@@ -231,7 +234,7 @@ class Engine:
         return _lacks_route(await self._client.send(empty, lambda _: RawReader(ignored, hold=True)))
 
     async def _translate(self, call: EngineCall, sink: Sink, translation: Translation) -> AttemptResult:
-        """Serves Responses or Messages on an engine that has only chat."""
+        """Serves Responses or Messages by the engine's chat route."""
         output = OutputBuffer(sink, streamed=call.request.streamed)
         try:
             if has_many_items(call.request.body):
@@ -286,6 +289,15 @@ class Engine:
                 paired=True,
             )
         return self._probes_of(call.engine_model)
+
+
+def _asks_for_json(body: bytes, translation: Translation) -> bool:
+    if b'format"' not in body or has_many_items(body):
+        return False
+    try:
+        return bool(translation.chat_request(loads_object(body)).get("response_format"))
+    except Untranslatable:
+        return False
 
 
 def _lacks_route(result: AttemptResult) -> bool:

@@ -3,7 +3,7 @@
 from fabric.jobs import Head, Needs, Resume
 from fabric.protocol import sse
 from fabric.protocol.json import Json, dumps, loads_object
-from fabric.protocol.translation import Translation, encode_event
+from fabric.protocol.translation import Translation
 from fabric.worker.engine.call import LocalSink
 from fabric.worker.engine.output import OutputBuffer
 from fabric.worker.engine.typed_stream import TypedWriter
@@ -20,8 +20,7 @@ class TranslatingSink(LocalSink):
     ) -> None:
         for _, event in sse.split(data):
             if chunk := loads_object(sse.payload(event) or b""):
-                for document, kind in self._writer.stream.translate(chunk):
-                    self._writer.add(encode_event(document), document, kind)
+                self._writer.add_translated(self._writer.stream.translate(chunk))
 
 
 class UnaryTranslatingSink(LocalSink):

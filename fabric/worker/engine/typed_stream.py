@@ -70,6 +70,12 @@ class TypedWriter:
         elif self._output.write(event, "never", tokens, self.needs()) and self.needs():
             self._checkpoint()
 
+    def add_translated(self, events: list[tuple[Json, EventKind]]) -> None:
+        """Takes the events for one chat chunk. Those that lead up to a tool call are held with it."""
+        self._holding |= self._holds_calls and any(kind == "call" for _, kind in events)
+        for document, kind in events:
+            self.add(encode_event(document), document, kind)
+
     def needs(self) -> Needs:
         if not self.stream.resumable:
             return ()
@@ -89,8 +95,7 @@ class TypedWriter:
     def finish_translation(self) -> AttemptResult:
         """Ends a stream whose chat chunks have all been translated."""
         self._holding = True
-        for document, kind in self.stream.finish():
-            self.add(encode_event(document), document, kind)
+        self.add_translated(self.stream.finish())
         return self.finish()
 
     def _waits(self, kind: EventKind) -> bool:

@@ -38,6 +38,8 @@ class Provider:
     """False if it answers whichever model a request names."""
     completes_at_limit: ClassVar[bool] = False
     """Whether it ends a Responses stream with `response.completed` even at the token limit."""
+    schema_needs_chat: ClassVar[bool] = False
+    """Whether its Responses and Messages routes ignore a JSON schema, which its chat route obeys."""
     abort_reasons: ClassVar[tuple[str, ...]] = ("abort", "aborted", "cancelled", "error")
 
     # What resuming must know and no probe can tell. See worker/resume/probe.py for the rest.

@@ -13,6 +13,7 @@ class LlamaCpp(Provider):
     extends_prompt = True
     continues_unasked = True
     completes_at_limit = True
+    schema_needs_chat = True
 
     async def slots(self, pages: Pages) -> object:
         return (await pages.document("/props")).get("total_slots")

@@ -70,11 +70,19 @@ def server_warnings(shard: ShardStatus, accepted: Container[str] = ()) -> Iterat
             "Redis has no AOF persistence, so a restart loses unfinished jobs."
             " Set appendonly to yes, or add accept=no-aof to the URL's options."
         )
-    if shard.used_memory and shard.max_memory and shard.used_memory >= _NEARLY_FULL * shard.max_memory:
+    if warning := full_warning(shard):
+        yield warning
+    elif shard.used_memory and shard.max_memory and shard.used_memory >= _NEARLY_FULL * shard.max_memory:
         yield (
             f"Redis's memory is nearly full ({shard.used_memory / shard.max_memory:.0%} of maxmemory)."
             " At the limit, new jobs are refused."
         )
+
+
+def full_warning(shard: ShardStatus) -> str | None:
+    if not (shard.used_memory and shard.max_memory and shard.used_memory >= shard.max_memory):
+        return None
+    return "Redis's memory is full, so new jobs are refused. Raise maxmemory, or lower the jobs' `keep`."
 
 
 def eviction_warning(shard: ShardStatus) -> str | None:

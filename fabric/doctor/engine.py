@@ -12,7 +12,7 @@ async def check(engine: Engine, model: str | None) -> AsyncIterator[Finding]:
     try:
         description = await engine.describe()
     except EngineError as error:
-        yield Finding("fail", f"{str(error).rstrip('.')}. No worker can join until it lists its models.")
+        yield Finding("fail", f"{str(error).rstrip('.')}. No worker can join it like this.")
         return
 
     if description.models:

@@ -5,7 +5,7 @@ from collections.abc import AsyncIterator
 from fabric.bus import admin, diagnostics
 from fabric.bus.shard import Shard
 from fabric.core.session import Session
-from fabric.core.snapshot import eviction_warning
+from fabric.core.snapshot import eviction_warning, full_warning
 from fabric.doctor import Finding
 from fabric.errors import FabricError
 
@@ -30,9 +30,9 @@ async def check(session: Session) -> AsyncIterator[Finding]:
         yield Finding("fail", str(error))
         return
 
-    evicting = {eviction_warning(shard) for shard in fleet.shards}
+    failures = {warn(shard) for shard in fleet.shards for warn in (eviction_warning, full_warning)}
     for warning in fleet.warnings:
-        yield Finding("fail" if warning in evicting else "warn", warning)
+        yield Finding("fail" if warning in failures else "warn", warning)
     if all(shard.eviction_policy == "noeviction" for shard in fleet.shards):
         yield Finding("ok", "Its eviction policy is noeviction.")
     if any(shard.max_memory == 0 for shard in fleet.shards):

@@ -41,6 +41,7 @@ def test_a_sound_fabric_passes_with_one_line_for_each_check(rig, run):
     [
         ("maxmemory-policy", "volatile-lru", "fail", "noeviction"),
         ("min-replicas-to-write", 1, "fail", "NOREPLICAS"),
+        ("maxmemory", 1, "fail", "new jobs are refused"),
         ("appendonly", "no", "warn", "appendonly"),
         ("maxmemory", 0, "warn", "maxmemory"),
     ],

@@ -108,7 +108,7 @@ def test_it_warns_of_each_risky_redis_setting_and_of_nothing_else(rig, run, monk
     redis.set("ballast", b"x" * 20_000_000)
     for name, risky, safe, says in [
         ("maxmemory-policy", "allkeys-lru", "noeviction", "allkeys-lru"),
-        ("maxmemory", 20_000_000, 0, "nearly full"),
+        ("maxmemory", 20_000_000, 0, "is full"),
         ("appendonly", "no", "yes", "persistence"),
     ]:
         redis.config_set(name, risky)

@@ -191,6 +191,16 @@ async def test_what_is_wrong_is_said_without_the_password(server, connect, page,
     assert "secret" not in str(error.value)
 
 
+async def test_llama_server_lists_its_models_to_a_wrong_key_but_is_not_taken_for_ready(server, connect):
+    refusal = {"error": {"message": "Invalid API Key", "type": "authentication_error", "code": 401}}
+    server.pages = {"/v1/models": models("llamacpp"), "/props": document(refusal, 401)}
+    engine = await connect()
+    with pytest.raises(EngineError, match="Give its key"):
+        await engine.describe()
+    server.pages["/props"] = document({}, 401)  # a proxy that lets only /v1 through
+    assert (await engine.describe()).provider.name == "llama.cpp"
+
+
 async def test_a_check_that_gets_no_answer_fails(server, engine, monkeypatch):
     monkeypatch.setattr(Provider, "health_timeout", 0.05)
     server.pages["/health"] = [HANG]

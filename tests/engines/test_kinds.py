@@ -46,7 +46,7 @@ async def through_cuts(pairs, route, body, cuts, **call):
         last = await attempt(engine, body, route, delivered=delivered, **call)
         simulated.clear()
         stream, delivered = stream + last.data, last.delivered
-        if last.kind != "crashed":
+        if last.kind != "crashed" or (last.resume == "never" and not last.needs):  # Redis would end the job
             break
     return stream, last
 

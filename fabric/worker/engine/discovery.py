@@ -103,8 +103,7 @@ class Discovery:
             if elsewhere.status == 200 and isinstance(loads_object(elsewhere.body).get("data"), list):
                 (status, body), address.api_at_path = elsewhere, True
         if status in (401, 403):
-            hint = "Give its key with --header 'Authorization: Bearer KEY'"
-            raise EngineError(f"The engine at {url} answers {status}. {hint}", status=status)
+            raise self._pages.refused(status)
         listing = loads_object(body) if status == 200 else {}
         if isinstance(listing.get("data"), list) or listing.get("object") == "list":
             return as_objects(listing.get("data"))

@@ -36,6 +36,11 @@ class Pages:
             raise EngineError(f"The engine at {url} gave no whole HTTP reply to {path}")
         return Page(receiver.status, bytes(receiver.body))
 
+    def refused(self, status: int) -> EngineError:
+        """The error for an engine that does not accept our headers."""
+        hint = "Give its key with --header 'Authorization: Bearer KEY'"
+        return EngineError(f"The engine at {self.address.url} answers {status}. {hint}", status=status)
+
     async def document(self, *paths: str) -> Json:
         """The JSON object at the first of these paths to have one. Raises EngineError on no reply."""
         for path in paths:

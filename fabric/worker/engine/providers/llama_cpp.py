@@ -1,6 +1,6 @@
 """llama.cpp's llama-server."""
 
-from fabric.protocol.json import Json, as_object, as_string
+from fabric.protocol.json import Json, as_object, as_string, loads_object
 from fabric.protocol.params import positive
 from fabric.worker.engine.pages import Pages
 from fabric.worker.engine.providers.base import ModelInfo, Provider
@@ -16,10 +16,10 @@ class LlamaCpp(Provider):
     schema_needs_chat = True
 
     async def slots(self, pages: Pages) -> object:
-        return (await pages.document("/props")).get("total_slots")
+        return (await _props(pages)).get("total_slots")
 
     async def models(self, pages: Pages, listed: dict[str, Json]) -> dict[str, ModelInfo]:
-        path = as_string((await pages.document("/props")).get("model_path"))
+        path = as_string((await _props(pages)).get("model_path"))
         return {name: ModelInfo(path, _context_length(entry), loaded=True) for name, entry in listed.items()}
 
 
@@ -32,7 +32,7 @@ class LlamaCppRouter(LlamaCpp):
         if not await super().recognises(pages, listed):
             return False
         has_status = any("status" in entry for entry in listed)
-        return has_status or (await pages.document("/props")).get("role") == "router"
+        return has_status or (await _props(pages)).get("role") == "router"
 
     async def models(self, pages: Pages, listed: dict[str, Json]) -> dict[str, ModelInfo]:
         return {
@@ -41,6 +41,15 @@ class LlamaCppRouter(LlamaCpp):
             )
             for name, entry in listed.items()
         }
+
+
+async def _props(pages: Pages) -> Json:
+    """It lists its models with no key, so a wrong one shows first here. A proxy's own 401 shows nothing."""
+    status, body = await pages.get("/props")
+    document = loads_object(body)
+    if as_object(document.get("error")).get("type") == "authentication_error":
+        raise pages.refused(status)
+    return document if status == 200 else {}
 
 
 def _context_length(entry: Json) -> int | None:

@@ -78,7 +78,8 @@ class Plan:
     @property
     def fragile(self):
         """Whether losing its worker or engine in mid-answer may leave no faithful way on."""
-        return self.streamed and self.sampled and self.shape == "tools" and self.hold is False
+        replayable = not self.sampled and self.route == CHAT
+        return self.streamed and self.shape == "tools" and self.hold is False and not replayable
 
     @property
     def thoughts(self):

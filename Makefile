@@ -30,9 +30,10 @@ test: .venv/.dev
 
 test-all: test test-slow test-redis test-valkey test-cluster test-lowest
 
-# Real engines, the long runs, and the checks that download large tools.
+# Real engines, the long runs, and the checks that download large tools. Each runner starts its own
+# vLLM and SGLang, so there are only two, and a file stays with one of them.
 test-slow: .venv/.dev
-	$(PYTEST) -m "real or slow" $(ARGS)
+	$(BIN)/pytest --numprocesses 2 --dist loadfile -m "real or slow" $(ARGS)
 
 # This one also starts every command as a user would, with no fork server.
 test-redis: .venv/.dev

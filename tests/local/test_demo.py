@@ -10,7 +10,7 @@ import pytest
 
 from tests.support import free_port, until
 from tests.support.family import Family
-from tests.support.model import model_env
+from tests.support.model import chat_tuned, model_env
 from tests.support.rig import FABRIC
 
 pytestmark = pytest.mark.real
@@ -52,7 +52,7 @@ def test_the_answer_survives_its_worker_and_is_alone_on_stdout():
         answer, progress = answer + process.stdout.read(), process.stderr.read()
         process.wait()
     assert process.returncode == 0, progress
-    assert "blue" in answer
+    assert "blue" in answer if chat_tuned() else len(answer.split()) > 20
     assert "worker" not in answer
     killed, finished = progress.splitlines()[-2:]
     assert (killed.split()[:2], finished.split()[:3]) in [

@@ -15,6 +15,7 @@ from fabric.worker.engine.engine import Engine
 from tests.engines.finals import ROUTES, final_message, request_for
 from tests.engines.scripted import answer_in, attempt, chunk, payloads
 from tests.support.cutter import Cutter
+from tests.support.model import chat_tuned, skip_unless_chat_tuned
 
 pytestmark = pytest.mark.real
 
@@ -104,7 +105,7 @@ class TestByPrefix:
     )
     async def test_an_answer_goes_on_in_the_same_field(self, connect, fixture, start, field):
         engine, cutter = await connect(fixture)
-        body = request_for("chat", prompt=PROMPT, model="small", limit=14, **SAMPLED)
+        body = request_for("chat", prompt=PROMPT, model="small", limit=10, **SAMPLED)
         unbroken = await attempt(engine, body, delivered=start)
         expected = answer_in(start + unbroken.data)
         assert getattr(expected, field).startswith("one, two, three, four, five, six")
@@ -118,8 +119,10 @@ class TestByPrefix:
         assert len({event["id"] for event in payloads(start + first.data + rest.data)}) == 1
 
     async def test_a_tool_call_arrives_whole_and_once(self, connect, fixture):
-        engine, cutter = await connect(fixture)
         # llama-server's grammar lets the model talk first, so it is shown what to write.
+        if fixture != "sglang":
+            skip_unless_chat_tuned()
+        engine, cutter = await connect(fixture)
         prompt = 'Repeat exactly: <tool_call>\n{"name": "note", "arguments": {"text": "one"}}\n</tool_call>'
         body = request_for("chat", "tools", prompt, model="small", limit=200, **SAMPLED, **NO_THINKING)
         body["tools"][0]["function"] |= {"parameters": fixed_object(), "strict": True}
@@ -133,7 +136,7 @@ class TestByPrefix:
         engine, cutter = await connect(fixture)
         example = json.dumps({"text": COUNTING})
         body = request_for(
-            "chat", "json", f"Repeat exactly: {example}", model="small", limit=60, **SAMPLED, **NO_THINKING
+            "chat", "json", f"Repeat exactly: {example}", model="small", limit=200, **SAMPLED, **NO_THINKING
         )
         body["response_format"]["json_schema"]["schema"] = fixed_object()
         first, rest = await cut_and_resumed(engine, cutter, "chat", body, 12, b'"content":"')
@@ -141,6 +144,8 @@ class TestByPrefix:
         if rest.kind == "interrupted":  # with no grammar, it is up to the model
             assert (engine.resumes("small")["json"], rest.data) in (("best-effort", b""), ("unknown", b""))
             assert fixture == "sglang"
+        elif answer_in(first.data + rest.data).finish_reason == "length":
+            assert (fixture, chat_tuned()) == ("sglang", False)  # that model counts on until its limit
         else:
             assert json.loads(answer_in(first.data + rest.data).text) == {"text": COUNTING}
 
@@ -148,7 +153,7 @@ class TestByPrefix:
 @pytest.mark.parametrize("api", ["responses", "messages"])
 async def test_llama_server_keeps_to_a_schema_that_its_own_route_would_ignore(connect, api):
     engine, cutter = await connect("llama_server")
-    body = request_for(api, "json", model="small", limit=80, **SAMPLED)
+    body = request_for(api, "json", model="small", limit=300, **SAMPLED)
     (body.get("text") or body["output_config"])["format"]["schema"] = fixed_object()
     first, rest = await cut_and_resumed(engine, cutter, api, body, 12, b'"content":"')
     assert first.data

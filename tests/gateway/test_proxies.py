@@ -124,7 +124,10 @@ def test_behind_nginx_a_whole_answer_ends_and_a_cut_one_does_not(site, engine, t
     engine.inject("cut", after=2)
     assert web.post(streamed(), ONCE).events[-1].json["error"]["code"] == "stream_interrupted"
     if location == DOCUMENTED:
-        assert web.post(chat(padding="x" * 2**21), ASYNC).json["stream_url"].startswith(web.url)
+        stream_url = web.post(streamed(padding="x" * 2**21), ASYNC).json["stream_url"]
+        assert stream_url.startswith(web.url)
+        # Read to its end, or this job could take the reply that is set up next.
+        assert DONE in web.get(stream_url.removeprefix(web.url)).body
 
     engine.reply(b"abc", b"def", content_type="audio/pcm")
     engine.inject("hold", after=1)

@@ -1,8 +1,10 @@
 """`fabric worker --exec` owns its engine."""
 
+import contextlib
 import shlex
 import sys
 
+import psutil
 import pytest
 
 import fabric
@@ -19,9 +21,12 @@ def supervised(rig):
     command = shlex.join(["sh", "-c", f"{serve} & wait"])
     flags = ["--exec", command, "--health-interval", 0.2, "--restart-after", 1]
     worker = rig.worker(f"http://127.0.0.1:{port}", *flags, env=family.env)
-    return worker, lambda: [
-        m for m in family.members("fabric.testing") if m.name() != "sh" and m.pid != worker.pid
-    ]
+
+    def is_engine(member):
+        with contextlib.suppress(psutil.NoSuchProcess):  # it may have ended since it was listed
+            return member.name() != "sh" and member.pid != worker.pid
+
+    return worker, lambda: list(filter(is_engine, family.members("fabric.testing")))
 
 
 def test_an_answer_outlives_the_engine_which_is_started_again(rig, supervised):

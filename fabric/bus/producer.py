@@ -108,8 +108,9 @@ async def sweep(shard: Shard, worker: str | None = None) -> bool:
     return bool(await shard.run(_SWEEP, {"worker": worker} if worker else {}) == b"more")
 
 
-async def cancel(shard: Shard, job: str, reason: str) -> None:
-    await shard.run(_CANCEL, {"job": job, "reason": reason})
+async def cancel(shard: Shard, job: str, reason: str) -> Record | None:
+    found = await shard.run(_CANCEL, {"job": job, "reason": reason})
+    return shard.decode(_record, *found) if found else None
 
 
 async def cancel_tenant(shard: Shard, tenant: str, reason: str, index: Literal["due", "kept"]) -> int:

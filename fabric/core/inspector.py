@@ -30,8 +30,9 @@ class Inspector:
 
     async def cancel(self, job_id: str, reason: str = "") -> JobStatus:
         """Has no effect on a job that has ended."""
-        await producer.cancel(self.bus.shard(shard_of(job_id)), job_id, _reason(reason))
-        return await self.status(job_id)
+        if record := await producer.cancel(self.bus.shard(shard_of(job_id)), job_id, _reason(reason)):
+            return _status(record)
+        raise not_found(job_id)
 
     async def cancel_tenant(self, tenant: str, reason: str = "") -> tuple[int, int]:
         """Cancels a tenant's unfinished jobs and deletes its finished ones. Returns how many of each."""

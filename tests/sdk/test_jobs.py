@@ -75,6 +75,13 @@ def test_cancelling_frees_the_slot_and_tells_readers_why(client, engine):
     assert job.status().state == "cancelled"
 
 
+def test_cancelling_a_job_that_is_not_kept_still_gives_its_status(client):
+    job = client.submit("hi", requires=["nobody"], keep=0)
+    assert job.cancel("Not needed.").reason == "Not needed."
+    with pytest.raises(fabric.JobNotFound):
+        job.status()
+
+
 def test_cancelling_a_finished_job_changes_nothing(client):
     job = client.submit("hi", model="m")
     result = job.result()

@@ -1,11 +1,9 @@
 """One attempt's output on its way to Redis."""
 
 import asyncio
-import bisect
 import time
 from collections.abc import Callable
-from operator import itemgetter
-from typing import NamedTuple, Protocol, TypeVar
+from typing import NamedTuple, Protocol
 
 import msgspec
 
@@ -13,8 +11,7 @@ from fabric.bus import entries, journal
 from fabric.bus.schema import FlushMetadata, Update
 from fabric.jobs import AttemptResult, Checkpoint, Head, ModelIdentity, Needs, Resume
 from fabric.protocol import sse
-
-T = TypeVar("T")
+from fabric.worker.retained import RetainedOutput, RetainedTokenIds
 
 _PIECE = 1 << 19  # the most that one flush takes of one attempt, unless a single write is larger
 _json, _msgpack = msgspec.json.Encoder().encode, msgspec.msgpack.Encoder().encode
@@ -35,6 +32,8 @@ class _InFlight(NamedTuple):
     resumability: tuple[Resume, Needs] | None = None
     ends_attempt: bool = False
     more_waits: bool = False
+    compressed: bytes = b""
+    """`data`, if it was sent in that form."""
 
 
 class Flusher(Protocol):
@@ -48,12 +47,12 @@ class Flusher(Protocol):
 class Attempt:
     """The engine's `Sink`. Output is kept after Redis acknowledges it, since a Redis failover can lose it.
 
-    By offset:  _kept_from <= _acknowledged (in the job's stream) <= _journaled (in the journal) <= the end
+    By offset:  _kept.start <= _acknowledged (in the job's stream) <= _journaled (in the journal) <= the end
     """
 
     __slots__ = (
         "_acknowledged", "_base", "_boundaries", "_checkpointed", "_checkpoints", "_delta_base", "_flowing",
-        "_head", "_in_flight", "_is_sse", "_journaled", "_kept", "_kept_from", "_last_boundary", "_needs",
+        "_head", "_in_flight", "_is_sse", "_journaled", "_kept", "_last_boundary", "_needs",
         "_outbox", "_output", "_record_in_flight", "_recorder", "_redis_knows", "_resume", "_token_ids",
         "_writes", "_writes_from", "commanded", "engine_id", "first_output", "job", "model", "prefill",
         "readers", "response_id", "result", "settled", "starting", "streamed", "task", "token", "tokens",
@@ -81,17 +80,16 @@ class Attempt:
         self._outbox = outbox
         self._head, self._is_sse = b"", False
         self._flowing = False  # whether a token has been written, after which flushes may gather more
-        self._kept: list[bytes] = []  # from `_kept_from` to `_acknowledged`
+        self._kept = RetainedOutput()  # up to `_acknowledged`
         self._output = bytearray()  # from `_acknowledged` on
-        self._kept_from = self._acknowledged = self._last_boundary = self._checkpointed = self._base = 0
+        self._acknowledged = self._last_boundary = self._checkpointed = self._base = 0
         self._boundaries: list[_Boundary] = []
         self._writes: list[bytes] = []  # from `_writes_from` on, each to be a delta against the one before
         self._journaled = self._writes_from = 0
         self._recorder, self._delta_base = journal.Recorder(token), b""
         self._record_in_flight = (0, 0)  # how many writes it has, and where it ends
-        # These two are stored with the output that ends at the offset beside each.
-        self._token_ids: list[tuple[int, bytes]] = []
-        self._checkpoints: list[tuple[int, Checkpoint]] = []
+        self._token_ids: RetainedTokenIds | None = None
+        self._checkpoints: list[Checkpoint] = []
         self._resume: Resume = "restart"
         self._needs: Needs = ()
         self._redis_knows: tuple[Resume, Needs] | None = None
@@ -101,7 +99,7 @@ class Attempt:
         """Earlier attempts wrote `offset` bytes, and their checkpoints cover the first `checkpointed`."""
         self.starting, self._checkpointed = False, checkpointed
         self._base = 0 if self.prefill else offset
-        self._kept_from = self._acknowledged = self._journaled = self._base
+        self._kept.start = self._kept.end = self._acknowledged = self._journaled = self._base
         self._writes_from = self._last_boundary = self._base
 
     def begin(self, head: Head) -> None:
@@ -117,7 +115,8 @@ class Attempt:
         self.tokens += tokens
         end = self._acknowledged + len(self._output)
         if token_ids:
-            self._token_ids.append((end, token_ids))
+            self._token_ids = self._token_ids or RetainedTokenIds()
+            self._token_ids.append(end, token_ids)
         while end - self._last_boundary >= _PIECE and not self.prefill and resume != "finished":
             # Readers of a stream, and the worker that takes it over, need whole events.
             self._last_boundary = end if self.streamed else self._last_boundary + _PIECE
@@ -136,7 +135,7 @@ class Attempt:
     def checkpoint(self, events: bytes, tokens: int, token_ids: bytes | None) -> None:
         start = self._checkpointed
         self._checkpointed = end = self._acknowledged + len(self._output)
-        self._checkpoints.append((end, Checkpoint(start, end, events.decode(), tokens, token_ids)))
+        self._checkpoints.append(Checkpoint(start, end, events.decode(), tokens, token_ids))
 
     def end(self, result: AttemptResult) -> None:
         self.result = result
@@ -155,8 +154,7 @@ class Attempt:
             return None
         self._record_in_flight = len(self._writes), end
         base, self._delta_base = self._delta_base, b""  # if this has to be sent again, it will stand alone
-        token_ids = self._token_ids_between(offset, end) if self._token_ids else b""
-        return self._recorder.record(offset, base, self._writes, token_ids)
+        return self._recorder.record(offset, base, self._writes, self._token_ids_between(offset, end))
 
     def acknowledge_record(self) -> None:
         count, self._journaled = self._record_in_flight
@@ -169,12 +167,15 @@ class Attempt:
         if offset == end:
             return None
         data = bytes(self._output[: end - offset])
-        # The next record must stand alone, since the journal is about to lose this one's.
-        self._in_flight, self._delta_base = _InFlight(data, self._redis_knows), b""
-        checkpoints = tuple(_between(self._checkpoints, offset, end)) if self._checkpointed > offset else ()
+        compressed = entries.compress(data)
+        self._in_flight = _InFlight(data, self._redis_knows, compressed=compressed)
+        self._delta_base = (
+            b""  # the next record must stand alone, since the journal is about to lose this one's
+        )
+        checkpoints = self._checkpoints_between(offset, end)
         metadata = _json(FlushMetadata(checkpoints=checkpoints)) if checkpoints else b""
         token_ids = self._token_ids_between(offset, end)
-        return Update(self.job, self.token, offset, entries.compress(data), token_ids, metadata, folds_to=end)
+        return Update(self.job, self.token, offset, compressed, token_ids, metadata, folds_to=end)
 
     def updates(self) -> list[Update]:
         """The next things for the job's own stream. The last may be empty, which still checks the fence."""
@@ -197,12 +198,12 @@ class Attempt:
         result = self.result if takes_all else None
         self._in_flight = _InFlight(with_fold, (resume, needs), bool(result), bool(data) and not takes_all)
         token_ids = self._token_ids_between(offset, end)
-        checkpoints = _between(self._checkpoints, offset, end) if self._checkpointed > offset else ()
+        checkpoints = self._checkpoints_between(offset, end)
         changed = (resume, needs) != self._redis_knows or resume == "finished" or not offset
         if not (result or checkpoints or (data and changed)):
             return Update(self.job, self.token, offset, data, token_ids)
 
-        metadata = FlushMetadata(prefill=self.prefill, checkpoints=tuple(checkpoints))
+        metadata = FlushMetadata(prefill=self.prefill, checkpoints=checkpoints)
         if data:
             metadata.resume, metadata.needs = resume, needs
         if data and offset == self._base:  # an earlier attempt may have left progress events
@@ -221,13 +222,18 @@ class Attempt:
         return Update(self.job, self.token, offset, data, token_ids, _json(metadata), head, error)
 
     def _token_ids_between(self, start: int, end: int) -> bytes:
-        return b"".join(_between(self._token_ids, start, end)) if self._token_ids else b""
+        return self._token_ids.between(start, end) if self._token_ids else b""
+
+    def _checkpoints_between(self, start: int, end: int) -> tuple[Checkpoint, ...]:
+        if self._checkpointed <= start:
+            return ()
+        return tuple(checkpoint for checkpoint in self._checkpoints if start < checkpoint.end <= end)
 
     def acknowledge(self) -> bool:
         """Redis took the last update. Returns whether output was left out of it for lack of room."""
         sent, self._in_flight = self._in_flight, _InFlight()
         if sent.data:
-            self._kept.append(sent.data)
+            self._kept.append(len(sent.data), sent.compressed or sent.data, compressed=bool(sent.compressed))
             del self._output[: len(sent.data)]
             self._journaled = self._acknowledged = self._acknowledged + len(sent.data)
             self._redis_knows = sent.resumability
@@ -238,28 +244,20 @@ class Attempt:
     def rewind(self, size: int) -> None:
         """Redis has only `size` bytes. What it lost is sent again, if it is still here."""
         self._acknowledged, self._journaled, self._redis_knows = size, size, None
-        if (survived := size - self._kept_from) >= 0:
-            kept = b"".join(self._kept)
-            self._kept, self._output[:0] = [kept[:survived]], kept[survived:]
+        if size >= self._kept.start:
+            self._output[:0] = self._kept.cut(size)
             return
         if self.task:
             self.task.cancel()
-        self._kept, self._output, self._boundaries, self._kept_from = [], bytearray(), [], size
+        self._kept, self._output, self._boundaries = RetainedOutput(size), bytearray(), []
         self.result = AttemptResult("failed", "Redis lost more of its output than the worker had kept")
 
     def trim(self, keep: int) -> None:
         """Lets go of acknowledged output beyond the last `keep` bytes."""
-        dropped = 0
-        while self._acknowledged - self._kept_from > keep and not self.prefill:
-            self._kept_from += len(self._kept[dropped])
-            dropped += 1
-        if dropped:
-            del self._kept[:dropped]
-            for by_offset in (self._boundaries, self._token_ids, self._checkpoints):
-                del by_offset[: bisect.bisect(by_offset, self._kept_from, key=itemgetter(0))]
-
-
-def _between(by_offset: list[tuple[int, T]], start: int, end: int) -> list[T]:
-    """The items that belong to the output after `start`, up to `end`."""
-    first = bisect.bisect(by_offset, start, key=itemgetter(0))
-    return [item for offset, item in by_offset[first:] if offset <= end]
+        if self.prefill or not self._kept.trim(keep):
+            return
+        start = self._kept.start
+        self._boundaries = [boundary for boundary in self._boundaries if boundary.offset > start]
+        self._checkpoints = [checkpoint for checkpoint in self._checkpoints if checkpoint.end > start]
+        if self._token_ids:
+            self._token_ids.trim(start)

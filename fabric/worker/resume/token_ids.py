@@ -14,6 +14,7 @@ from fabric.jobs import Delivered
 # Inside a JSON string these quotes would be escaped, so no text of the model's can match.
 _IDS = re.compile(rb'"token_ids": ?\[([\d, ]*)\]')
 _PROMPT_IDS = re.compile(rb'"prompt_token_ids": ?\[([\d, ]*)\]')
+_RUN_OF_ONE = struct.Struct("<III")
 
 
 def prompt_ids(event: bytes) -> list[int] | None:
@@ -63,12 +64,13 @@ class TokenIdLog:
         if not (found := _IDS.search(event)):
             return event, False
         try:
-            self._ids.extend(_parse(found[1]))
+            if (digits := found[1]).isdigit():  # nearly always just one
+                self._ids.append(int(digits))
+            else:
+                self._ids.extend(_parse(digits))
         except (ValueError, OverflowError):
             self.complete = False
-        if self.hide:
-            event = b'%b"token_ids":null%b' % (event[: found.start()], event[found.end() :])
-        return event, True
+        return event.replace(found[0], b'"token_ids":null', 1) if self.hide else event, True
 
     def since_write(self) -> bytes:
         start, self._written = self._written, len(self._ids)
@@ -79,6 +81,8 @@ class TokenIdLog:
         return self._run(start) if self.complete else None
 
     def _run(self, start: int) -> bytes:
+        if start + 1 == len(self._ids):
+            return _RUN_OF_ONE.pack(start, 1, self._ids[start])
         ids = self._ids[start:]
         return struct.pack(f"<II{len(ids)}I", start, len(ids), *ids)
 

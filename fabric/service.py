@@ -21,6 +21,9 @@ def run(main: Coroutine[Any, Any, T]) -> T:
     """Runs on uvloop where there is one, with as many sockets as the system allows."""
     gc.freeze()  # imported modules live for ever, so the garbage collector can skip them
     gc.set_threshold(10_000)  # collecting rarely is cheap, since reference counts free a job's objects
+    # Once glibc has freed a block this large, it reuses the memory of smaller ones. Until then it returns
+    # each prompt's copies to the kernel, and the page faults are a fifth of a large request's cost.
+    bytes(4 << 20)
     if sys.platform == "win32":
         return asyncio.run(main)
     import resource

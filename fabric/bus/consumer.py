@@ -65,7 +65,8 @@ def assignment(job: InlineJob) -> Assignment:
     """What `start` would have answered for a job that came in its command."""
     now = job.submitted / 1000
     info = AttemptInfo(submitted=now, waited=0, began=now, base=0)
-    return Assignment(producer.decode_spec(job.spec), info, job.body, b"")
+    spec = producer.decode_spec(job.spec)
+    return Assignment(spec, info, job.body if len(job.body) == spec.body_size else None, b"")
 
 
 async def delivered(shard: Shard, job: str, info: AttemptInfo) -> Delivered | None:

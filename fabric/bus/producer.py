@@ -36,12 +36,12 @@ class Record(NamedTuple):
 
 
 async def submit(
-    shard: Shard, inbox: str, jobs: Sequence[Submission], replicas: int = 0
+    shard: Shard, inbox: str, jobs: Sequence[Submission], replicas: int = 0, *, upload_first: bool = False
 ) -> list[tuple[Admission, str] | FabricError]:
     """For each job, whether it was admitted, and its id, which is an earlier job's if it joined that.
 
-    A large body is uploaded only once Redis has asked for it, and its job is then sent again. So is a job
-    that met an error, since the shard has been repaired by then.
+    Unless `upload_first`, a large body is uploaded only once Redis has asked for it, and its job is then
+    sent again. So is a job that met an error, since the shard has been repaired by then.
     """
 
     async def send(batch: Sequence[Submission]) -> list[tuple[Admission, str]]:
@@ -49,8 +49,10 @@ async def submit(
         replies = await shard.run(_SUBMIT, {"inbox": inbox}, *blobs, replicas=replicas)
         return [(word.decode(), job.decode()) for word, job in replies]
 
-    replies = await send(jobs)
-    for _ in range(_RESENDS):
+    replies: list[tuple[Admission, str]] = (
+        [("needs_body", job.job) for job in jobs] if upload_first else await send(jobs)
+    )
+    for _ in range(_RESENDS + upload_first):
         again = [index for index, (word, _) in enumerate(replies) if word in ("error", "needs_body")]
         if not again:
             break

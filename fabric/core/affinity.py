@@ -1,5 +1,6 @@
 """Prefix affinity: hashes of a prompt's prefixes tell the dispatcher whose cache holds how much of it."""
 
+import contextlib
 import hashlib
 import zlib
 
@@ -24,8 +25,17 @@ class _Prompt(msgspec.Struct):
     prompt: msgspec.Raw = msgspec.Raw()
 
 
+class _Conversation(msgspec.Struct):
+    """The usual kind of `_Prompt`, which one pass over the body can cut into messages."""
+
+    system: msgspec.Raw = msgspec.Raw()
+    instructions: msgspec.Raw = msgspec.Raw()
+    messages: list[msgspec.Raw] = []
+    input: list[msgspec.Raw] = []
+
+
 _decode_prompt = msgspec.json.Decoder(_Prompt).decode
-_decode_list = msgspec.json.Decoder(list[msgspec.Raw]).decode
+_decode_conversation = msgspec.json.Decoder(_Conversation).decode
 
 
 def prefix_hashes(request: Request, model: str, options: JobOptions) -> tuple[str, ...]:
@@ -53,16 +63,14 @@ def prefix_hashes(request: Request, model: str, options: JobOptions) -> tuple[st
 
 def _parts(body: bytes) -> list[memoryview]:
     """The prompt, cut where the next turn's prompt is likely to go on from it."""
+    if len(body) <= 2 * _MAX_COMMAS or body.count(b",") <= _MAX_COMMAS:
+        with contextlib.suppress(msgspec.ValidationError):  # `input` may be a string
+            chat = _decode_conversation(body)
+            if 0 < len(messages := chat.messages or chat.input) <= _MAX_MESSAGES:
+                return [memoryview(part) for part in (chat.system, chat.instructions, *messages) if part]
     prompt = _decode_prompt(body)
-    if prompt.prompt:
-        return _blocks(memoryview(prompt.prompt))
-    content = memoryview(prompt.messages or prompt.input)
     preamble = [memoryview(part) for part in (prompt.system, prompt.instructions) if part]
-    if bytes(content[:1]) == b"[" and body.count(b",") <= _MAX_COMMAS:
-        messages = _decode_list(content)
-        if len(messages) <= _MAX_MESSAGES:
-            return [*preamble, *(memoryview(message) for message in messages)]
-    return [*preamble, *_blocks(content)]
+    return [*preamble, *_blocks(memoryview(prompt.prompt or prompt.messages or prompt.input))]
 
 
 def _blocks(text: memoryview) -> list[memoryview]:

@@ -1,7 +1,6 @@
 """A client's side of one shard: one Pub/Sub channel for all its jobs, and the tasks behind their feeds."""
 
 import asyncio
-import bisect
 import contextlib
 import dataclasses
 import itertools
@@ -13,15 +12,14 @@ import msgspec
 
 from fabric.bus import journal, producer
 from fabric.bus.admission import check_admission
-from fabric.bus.batcher import MAX_ITEMS, Batcher
+from fabric.bus.batcher import MAX_ITEMS
 from fabric.bus.errors import RateLimitedLog
-from fabric.bus.pool import LARGE_UPLOAD
 from fabric.bus.schema import Admission, Position, Submission
-from fabric.bus.schema.messages import INLINE
 from fabric.bus.scripts import READER_POLL
 from fabric.bus.shard import Shard
 from fabric.bus.versions import UpgradeRequired
 from fabric.core.feed import Feed
+from fabric.core.submitter import Submitter
 from fabric.core.tasks import BackgroundTasks
 from fabric.errors import (
     BusUnavailable,
@@ -33,7 +31,6 @@ from fabric.errors import (
 )
 
 _TICK = 0.5
-_SIZE_CLASSES = (INLINE, LARGE_UPLOAD)  # bodies are batched by size, so none waits for a far larger one
 
 
 @dataclasses.dataclass(slots=True)
@@ -62,13 +59,13 @@ class Inbox:
         self._stale: dict[Feed, None] = {}
         self._leaves: list[tuple[str, str, bool]] = []
         self._sweep_sent: float | None = None  # since when a sweep has gone unanswered
-        self._submits: dict[tuple[int, int], Batcher[Submission, tuple[Admission, str]]] = {}
+        self._submitter = Submitter(shard, self._id)
         self._tasks = BackgroundTasks(self._fail_all)
         self._log = RateLimitedLog(logging.getLogger(__name__))
 
     async def submit(self, submission: Submission, replicas: int = 0) -> str:
         """Returns the id that the job goes by: another, if its idempotency key already stood for one."""
-        admission, job = await self._send(submission, replicas)
+        admission, job = await self._submitter.send(submission, replicas)
         check_admission(submission.spec, admission)
         return job
 
@@ -97,13 +94,11 @@ class Inbox:
             async with asyncio.timeout(2):
                 for feed in list(self._states):
                     feed.close()
-                for submits in self._submits.values():
-                    await submits.settle()
+                await self._submitter.settle()
                 await asyncio.sleep(0)  # lets the callbacks that `release` set on those submits run
                 self._send_leaves()
                 await self._tasks.join("leave")
-        for submits in self._submits.values():
-            submits.close()
+        self._submitter.close()
         await self._tasks.aclose()
 
     def refresh(self, feed: Feed) -> None:
@@ -178,15 +173,8 @@ class Inbox:
         for feed in self._states:
             feed.fall_behind()
 
-    def _send(self, submission: Submission, replicas: int) -> asyncio.Future[tuple[Admission, str]]:
-        size = len(submission.body)
-        kind = replicas, bisect.bisect_left(_SIZE_CLASSES, size)  # waiting for replicas is slow too
-        if kind not in self._submits:
-            self._submits[kind] = Batcher(lambda jobs: producer.submit(self._shard, self._id, jobs, replicas))
-        return self._submits[kind].put(submission, size)
-
     async def _attach(self, feed: Feed, state: _FeedState, submission: Submission, replicas: int = 0) -> None:
-        state.admission, state.caller = self._send(submission, replicas), submission.job
+        state.admission, state.caller = self._submitter.send(submission, replicas), submission.job
         word, job = await asyncio.shield(state.admission)
         state.admission = None
         check_admission(submission.spec, word)

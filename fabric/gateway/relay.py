@@ -39,7 +39,7 @@ _LINGER = struct.Struct("HH" if sys.platform == "win32" else "ii")
 class DirectResponse(web.StreamResponse):
     """A streamed response that frames its own bytes and writes them to the transport.
 
-    Making one sends its headers and first data, in one packet. As with any response, aiohttp calls
+    Its headers go out with the first write, in one packet. As with any response, aiohttp calls
     `write_eof` when the handler returns it.
     """
 
@@ -51,7 +51,6 @@ class DirectResponse(web.StreamResponse):
         transport: asyncio.Transport,
         head: Head,
         headers: Mapping[str, str],
-        data: bytes,
     ) -> None:
         super().__init__(status=head.status)
         self.sends_events = sse.is_stream(head.content_type)
@@ -64,7 +63,7 @@ class DirectResponse(web.StreamResponse):
             lines += f"{name}: {value}\r\n"
         if not self._framed:
             self._reset_on_close(True)
-        self.write_nowait(data, prefix=f"{lines}\r\n".encode(errors="replace"))
+        self._unsent_head = f"{lines}\r\n".encode(errors="replace")
 
     @property
     def keep_alive(self) -> bool:
@@ -73,11 +72,25 @@ class DirectResponse(web.StreamResponse):
     def force_close(self) -> None:
         self._reusable = False
 
-    def write_nowait(self, data: bytes, prefix: bytes = b"") -> None:
+    def write_nowait(self, data: bytes) -> None:
         """Sends `data` as one chunk. It must not be empty, since an empty chunk ends the body."""
         if not self._transport.is_closing():
-            framed = b"%b%x\r\n%b\r\n" % (prefix, len(data), data) if self._framed else prefix + data
-            self._transport.write(framed)
+            head, self._unsent_head = self._unsent_head, b""
+            self._transport.write(
+                b"%b%x\r\n%b\r\n" % (head, len(data), data) if self._framed else head + data
+            )
+
+    def end(self, data: bytes) -> None:
+        """Sends the last data and the end of the body, in one packet."""
+        if self._ended or self._transport.is_closing():
+            return
+        self._ended = True
+        if self._framed:
+            chunk = b"%x\r\n%b\r\n" % (len(data), data) if data else b""
+            self._transport.write(b"%b%b0\r\n\r\n" % (self._unsent_head, chunk))
+        else:
+            self._transport.write(self._unsent_head + data)
+            self._reset_on_close(False)
 
     def abort(self) -> None:
         """Closes with the body unfinished, so that the client cannot take it for whole."""
@@ -88,14 +101,7 @@ class DirectResponse(web.StreamResponse):
         """The headers have been sent."""
 
     async def write_eof(self, data: bytes = b"") -> None:
-        if self._ended or self._transport.is_closing():
-            return
-        self._ended = True
-        if self._framed:
-            self._transport.write(b"%x\r\n%b\r\n0\r\n\r\n" % (len(data), data) if data else b"0\r\n\r\n")
-        else:
-            self._transport.write(data)
-            self._reset_on_close(False)
+        self.end(data)
 
     def _reset_on_close(self, reset: bool) -> None:
         """HTTP/1.0, which nginx speaks by default, ends a body by closing, so a cut one would look whole.
@@ -161,8 +167,8 @@ class Relay:
                 if not self._fits_stream():
                     raise EngineError("The engine did not answer this streamed request with SSE events")
                 data = self._encode(piece)
-                if self.stream is not None and self._is_last(piece):
-                    await self.stream.write_eof(data)  # one packet for both
+                if self._is_last(piece):
+                    self._write(data, last=True)
                 elif data:
                     self._write(data)
                     await self._request.writer.drain()
@@ -187,7 +193,7 @@ class Relay:
 
     def start_early(self) -> None:
         """Sends the status line of an SSE stream before its first output."""
-        self._start(self.source.head or _EVENT_STREAM, self._COMMENT)
+        self._start(self.source.head or _EVENT_STREAM).write_nowait(self._COMMENT)
 
     def send_keep_alive(self) -> None:
         if (
@@ -200,38 +206,34 @@ class Relay:
 
     def _tap(self, data: bytes) -> bool:
         """The inbox calls this for every token. It declines while the client is behind."""
+        if data.endswith(_DONE):  # `run` takes the last output, to end the body with it
+            return False
         if self.stream is None:
             self._write(data)
             return True
-        # `run` takes the first output after an early start, to check its type, and the last, to end the body.
-        if (
-            not self.first_output
-            or data.endswith(_DONE)
-            or self._transport.get_write_buffer_size() > _HIGH_WATER
-        ):
+        # It also takes the first output after an early start, to check its type.
+        if not self.first_output or self._transport.get_write_buffer_size() > _HIGH_WATER:
             return False
         self._last, self.silence = data, 0.0
         self.stream.write_nowait(data)
         return True
 
-    def _write(self, data: bytes) -> None:
+    def _write(self, data: bytes, *, last: bool = False) -> None:
         self._last, self.silence = data, 0.0
-        if self.stream is None:
-            self._start(self.source.head or _NO_HEAD, data)
-        else:
-            self.stream.write_nowait(data)
+        stream = self._start(self.source.head or _NO_HEAD) if self.stream is None else self.stream
+        (stream.end if last else stream.write_nowait)(data)
         if self.first_output is None:
             self.first_output = time.monotonic()
             if self._on_first_output:
                 self._on_first_output()
 
-    def _start(self, head: Head, data: bytes) -> None:
-        self.stream = DirectResponse(self._request, self._transport, head, self._headers, data)
-        self.silence = 0.0
+    def _start(self, head: Head) -> DirectResponse:
+        self.stream, self.silence = DirectResponse(self._request, self._transport, head, self._headers), 0.0
+        return self.stream
 
     def _is_last(self, piece: Piece) -> bool:
         outcome = self.source.outcome
-        return bool(self.first_output and outcome and outcome.state == "done" and piece.data.endswith(_DONE))
+        return bool(outcome and outcome.state == "done" and piece.data.endswith(_DONE))
 
     def _fits_stream(self) -> bool:
         """False if an early start promised SSE, and the engine then sent something else."""

@@ -4,6 +4,7 @@ import pytest
 
 from fabric.bus import producer
 from fabric.bus.schema.messages import INLINE
+from fabric.core.submitter import Submitter
 from fabric.errors import QueueFull
 from tests.support.stage import Stage, submission
 
@@ -65,3 +66,20 @@ async def test_the_body_of_a_refused_job_is_never_sent(rig, stage, monkeypatch):
     monkeypatch.setattr(stage.shard.pool, "upload", None)
     job = submission(LARGE)
     assert await producer.submit(stage.shard, "", [job]) == [("too_large_for_shard", job.job)]
+
+
+async def test_bodies_go_unasked_only_while_they_are_being_accepted(rig, stage, monkeypatch):
+    async def note(key, *rest):
+        uploaded.append(key.rpartition(":")[2])
+        await upload(key, *rest)
+
+    uploaded, upload = [], stage.shard.pool.upload
+    monkeypatch.setattr(stage.shard.pool, "upload", note)
+    rig.cli("configure", "--max-queued", 2).check_returncode()
+    submitter, jobs = Submitter(stage.shard, ""), [submission(LARGE) for _ in range(5)]
+    words = [(await submitter.send(job, 0))[0] for job in jobs]
+    assert words == ["accepted"] * 2 + ["lane_full"] * 3
+    assert uploaded == [job.job for job in jobs[:3]]
+    kept = [await stage.shard.body(job.job, job.spec.body_size) for job in jobs]
+    assert kept == [jobs[0].body, jobs[1].body, None, None, None]
+    await stage.session.cancel_tenant("default")

@@ -37,6 +37,6 @@ def test_a_longer_prompt_shares_a_hash_and_another_shares_none(field, turn):
 
 @pytest.mark.parametrize("field", ["messages", "input", "prompt"])
 def test_millions_of_tiny_items_are_never_made_into_objects(monkeypatch, field):
-    monkeypatch.delattr(affinity, "_decode_list")
+    monkeypatch.delattr(affinity, "_decode_conversation")
     body = b'{"%s":[%s0]}' % (field.encode(), b"0," * 2_000_000)
     assert 0 < len(affinity._parts(body)) < 10

@@ -76,7 +76,7 @@ def test_cancelling_frees_the_slot_and_tells_readers_why(client, engine):
 
 
 def test_cancelling_a_job_that_is_not_kept_still_gives_its_status(client):
-    job = client.submit("hi", requires=["nobody"], keep=0)
+    job = client.submit("hi", model="m", requires=["nobody"], keep=0)
     assert job.cancel("Not needed.").reason == "Not needed."
     with pytest.raises(fabric.JobNotFound):
         job.status()

@@ -4,7 +4,7 @@
 -- bytes:  the fields of a `Submission`, for each job. A body over INLINE is empty here, and is uploaded to its key
 -- reply:  {an `Admission`, id} for each
 local CONST, KEY = import 'schema'
-local call, params, guard, reply, INLINE = import 'base'
+local call, params, guard, reply = import 'base'
 local now = import 'clock'
 local dispatch, commit = import 'dispatch'
 local Job = import 'jobs'
@@ -65,7 +65,8 @@ local function accept(id, spec_json, spec, body)
   local slot = Pool.get(spec.pool).queued == 1 and guard(id, Placement.find_slot, job)
   if slot then
     -- An inline job counts as started even if its worker is frozen, so it needs an attempt to spare.
-    local inline = not slot.prefill and spec.body_size <= INLINE and spec.max_attempts > 1
+    -- A worker of release 0.1.0 would take the empty body of an uploaded job for the real one.
+    local inline = not slot.prefill and spec.max_attempts > 1 and (not uploaded or slot.worker.script_version)
     Lifecycle.assign(job, slot, inline and { spec = spec_json, body = body })
   else
     Lane.wait(job)

@@ -107,6 +107,7 @@ class InlineJob(Struct, array_like=True, gc=False):
     submitted: int
     spec: bytes
     body: bytes
+    """Empty if it is over INLINE, and must be fetched."""
 
 
 class Command(Struct, array_like=True, gc=False):

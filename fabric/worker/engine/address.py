@@ -63,14 +63,11 @@ class EngineAddress:
     def post(self, path: str, body: bytes, content_type: str, headers: Mapping[str, str]) -> bytes:
         """The whole request. A job's own headers never replace the engine's."""
         more = b"".join([_line(*pair) for pair in headers.items() if pair[0].lower() not in self._taken])
-        return b"%b%b%b%bContent-Length: %d\r\n\r\n%b" % (
+        start, length = (
             _request_line("POST", self._prefix, self._route(path)),
-            self._headers,
-            more,
-            _content_type(content_type),
-            len(body),
-            body,
+            b"Content-Length: %d\r\n\r\n" % len(body),
         )
+        return b"".join([start, self._headers, more, _content_type(content_type), length, body])
 
     def _route(self, path: str) -> str:
         return path.removeprefix("/v1") if self.api_at_path and path.startswith("/v1/") else path

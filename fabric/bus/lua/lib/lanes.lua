@@ -50,13 +50,18 @@ function Lane.push(job)
   count_unread(job, 1)
 end
 
+-- The stamp of the tenant's latest assignment, if it is remembered.
+local function last_served(tenant)
+  local served = call('ZSCORE', KEY.turns, tenant)
+  return served and string.format('%016.0f', served)
+end
+
 -- Gives the job's lane a turn in its pool's order, unless it has one. A tenant keeps its place while it has
 -- nothing queued. One that has none goes last, so that a stream of newcomers cannot starve the others.
 function Lane.wait(job)
   local id = Lane.id(job.spec)
   if Lane.get(id).turn then return end
-  local served = call('ZSCORE', KEY.turns, job.spec.tenant)
-  set_turn(job.spec.pool, id, Lane.get(id), served and string.format('%016.0f', served) or stamp())
+  set_turn(job.spec.pool, id, Lane.get(id), last_served(job.spec.tenant) or stamp())
 end
 
 -- Makes the job's entry pending to a consumer. An unread job must be the first of its lane.
@@ -115,9 +120,9 @@ local function front_lanes(pool)
     for at, member in ipairs(front) do
       front[at] = string.sub(member, STAMP_WIDTH + 1)
       local lane = Lane.get(front[at])
-      local served = tonumber(call('ZSCORE', KEY.turns, lane.tenant) or 0)
-      if served > tonumber(lane.turn) then
-        set_turn(pool, front[at], lane, string.format('%016.0f', served))
+      local served = last_served(lane.tenant)
+      if served and served > lane.turn then
+        set_turn(pool, front[at], lane, served)
         moved = true
       end
     end

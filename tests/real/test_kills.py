@@ -8,6 +8,7 @@ import fabric
 from fabric.protocol import sse
 from fabric.worker.engine.engine import Engine
 from tests.engines.scripted import answer_in, attempt, chat
+from tests.support.cutter import Gate
 from tests.support.engines import LlamaServer, Ollama
 from tests.support.model import chat_tuned, skip_unless_chat_tuned
 
@@ -32,12 +33,22 @@ def client(rig):
         yield client
 
 
+def serve(rig, engines, kill):
+    """Starts a worker for each engine. Returns a function that kills the one that has a job."""
+    gates = [rig.own(Gate(engine.url, b"lighthouse", events=6)) for engine in engines]
+    for number, gate in enumerate(gates):
+        rig.worker(gate, "--name", number)
+
+    def fault(job):
+        kill(engines[int(job.status().worker)])
+        for gate in gates:
+            gate.open()
+
+    return fault
+
+
 def pair(rig, kind):
-    """Starts two engines with a worker each. Returns a function that kills the one that has a job."""
-    engines = {name: rig.own(kind(rig.folder)) for name in ("a", "b")}
-    for name, engine in engines.items():
-        rig.worker(engine, "--name", name)
-    return lambda job: engines[job.status().worker].kill()
+    return serve(rig, [rig.own(kind(rig.folder)) for _ in range(2)], kind.kill)
 
 
 def read(client, fault, into, **body):
@@ -56,7 +67,7 @@ def assert_one_answer(client, fault, **body):
     with client.stream(COPY, **body) as undisturbed:
         expected = undisturbed.result()
 
-    assert result.attempts == 2
+    assert result.attempts > 1  # Ollama may fail once more before it notices that its runner has gone
     assert "".join(chunk.text for chunk in chunks) == result.text == expected.text
     if chat_tuned():
         assert PASSAGE.startswith(result.text)
@@ -77,8 +88,9 @@ def test_another_engine_continues_the_answer(rig, client, kind):
 
 def test_ollama_continues_after_losing_its_runner_and_keeps_the_token_limit(rig, client):
     engine = rig.own(Ollama(rig.folder))
-    rig.worker(engine)
-    assert_one_answer(client, lambda _: engine.kill_runners(), model=engine.model, max_tokens=55, **SAMPLED)
+    assert_one_answer(
+        client, serve(rig, [engine], Ollama.kill_runners), model=engine.model, max_tokens=55, **SAMPLED
+    )
 
 
 def test_a_greedy_answer_that_cannot_be_continued_is_replayed(rig, client):

@@ -5,7 +5,7 @@ INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --co
 PYTEST := $(BIN)/pytest --numprocesses auto --dist worksteal
 
 # The tests whose outcome can depend on the kind of Redis.
-CORE_TESTS := tests/sdk tests/core tests/bus tests/worker tests/dispatch
+CORE_TESTS := tests/sdk tests/core tests/bus tests/worker tests/dispatch tests/teams
 SERVER_TESTS := $(CORE_TESTS) tests/faults/test_redis.py tests/faults/test_failover.py \
 	tests/gateway/test_keys.py tests/cli/test_status.py
 

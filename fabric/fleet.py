@@ -122,6 +122,8 @@ class ShardSettings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tru
     """Seconds that the vanished caller of an attached job has to come back."""
     model_memory: Annotated[float, Meta(ge=3600, le=3650 * 86_400)] = 86_400
     """Seconds that a model stays known after a worker last offered it. Calls for a known one wait."""
+    history: Annotated[int, Meta(ge=0, le=10**7)] = 50_000
+    """How many ended jobs are remembered."""
     min_version: Annotated[int, Meta(ge=1)] = 1
     """The oldest script version that may use the shard. An older process is told to upgrade."""
 
@@ -146,6 +148,13 @@ class Fleet(Struct, frozen=True, kw_only=True):
     shards: tuple[ShardStatus, ...]
     warnings: tuple[str, ...] = ()
     """What will bite: eviction, no persistence, little memory, jobs that no worker fits."""
+    names: dict[str, tuple[str, ...]] = {}
+    """By model name: the served models that may answer it."""
+
+    def workers_for(self, model: str, requires: Iterable[str] = ()) -> list[WorkerStatus]:
+        """Those that could take a job for this model or model name now."""
+        models = self.names.get(model, (model,))
+        return [worker for worker in self.workers if any(worker.serves(each, requires) for each in models)]
 
 
 def find_model(name: str, models: Container[str]) -> str | None:

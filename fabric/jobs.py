@@ -69,13 +69,15 @@ class JobOptions(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
 
 
 class Quota(Struct, frozen=True):
-    """What the jobs of one gateway key may hold in a shard."""
+    """The gateway key that a job comes with, and what its jobs may hold in a shard."""
 
     name: str
     jobs: int | None = None
     """Unfinished ones."""
     bytes: int | None = None
     """Of bodies and output, finished jobs included."""
+    requires: tuple[str, ...] = ()
+    """Added to what each of them requires."""
 
 
 class Request(Struct, frozen=True):
@@ -91,11 +93,13 @@ class Request(Struct, frozen=True):
     """Sent on to the engine, such as `traceparent`. Never credentials."""
 
 
-class Head(Struct, frozen=True, array_like=True):
+class Head(Struct, frozen=True, array_like=True, omit_defaults=True):
     """What precedes the body of an engine's reply."""
 
     status: int
     content_type: str
+    model: str = ""
+    """The model that answers, if the job asked for it by a model name."""
 
 
 class UpstreamError(Struct, frozen=True, array_like=True, omit_defaults=True):
@@ -170,10 +174,11 @@ class AttemptResult(Struct, frozen=True):
     upstream_error: UpstreamError | None = None
     input_tokens: int = 0
     output_tokens: int = 0
+    cached_tokens: int = 0
 
     def __post_init__(self) -> None:
         # The counts are an engine's word. Lua would hand a larger one on as a float, which no reader decodes.
-        for name in ("input_tokens", "output_tokens"):
+        for name in ("input_tokens", "output_tokens", "cached_tokens"):
             if not 0 <= getattr(self, name) <= 2**53:
                 msgspec.structs.force_setattr(self, name, 0)
 
@@ -257,3 +262,17 @@ class JobStatus(Struct, frozen=True, kw_only=True):
     setbacks: tuple[FailedAttempt, ...] = ()
     label: str = ""
     """Opaque text that the submitter stored with the job."""
+    key: str | None = None
+    """The name of the gateway key that it came with."""
+    name: str | None = None
+    """The model name that it asked for, if `model` is behind one."""
+    fell_back: str | None = None
+    """Why it last left a model for a fallback."""
+    first_output: float | None = None
+    """When a streamed job's engine sent its first token, which ends the prefill."""
+    input_tokens: int | None = None
+    """The counts are known only from the history."""
+    cached_tokens: int | None = None
+    output_tokens: int | None = None
+    estimated: bool = False
+    """Whether the counts are the fabric's, since the engine gave none."""

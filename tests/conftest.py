@@ -17,6 +17,7 @@ pytest.register_assert_rewrite("tests.support")
 from tests.support.engines import LlamaServer, Ollama  # noqa: E402
 from tests.support.ports import release_ports  # noqa: E402
 from tests.support.rig import ON_CLUSTER, Rig  # noqa: E402
+from tests.support.stage import Stage  # noqa: E402
 
 _FAILED = pytest.StashKey[bool]()
 
@@ -115,6 +116,13 @@ def rig(request, tmp_path_factory):
     rig = Rig(tmp_path_factory.mktemp("rig"))
     yield rig
     rig.close(check_leaks=_FAILED not in request.node.stash)
+
+
+@pytest.fixture
+async def stage(rig):
+    """Workers that the test plays by hand, on the rig's Redis."""
+    async with Stage(rig.url) as stage:
+        yield stage
 
 
 @pytest.fixture(scope="session")

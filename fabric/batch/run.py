@@ -40,9 +40,9 @@ async def run(
     """Returns the closed output, for its counts."""
     targets = await _resolve(session, source)
     models = {model for model in targets.values() if isinstance(model, str)}
-    workers = (await session.fleet()).workers
+    fleet = await session.fleet()
     for model in sorted(models):
-        if not any(worker.serves(model, options.requires) for worker in workers):
+        if not fleet.workers_for(model, options.requires):
             warn(f"No worker is ready for {' + '.join([model, *options.requires])}. Its lines wait for one.")
     with (
         BatchOutput(path, source, retry=retry) as output,

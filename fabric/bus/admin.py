@@ -1,6 +1,7 @@
 """What an operator does in a shard: look at its fleet, drain workers, and change its settings."""
 
 from collections.abc import Mapping
+from typing import NamedTuple
 
 import msgspec
 
@@ -16,15 +17,33 @@ from fabric.fleet import Outage, PoolStatus, ShardSettings, ShardStatus, WorkerS
 _CATALOG, _SNAPSHOT, _DRAIN, _CONFIGURE = map(Script, ("catalog", "snapshot", "drain", "configure"))
 
 
-async def catalog(shard: Shard) -> tuple[dict[str, ModelRecord], list[int]]:
-    """The models that the shard knows and, from shard 0, the other shards."""
-    stored, shards = await shard.run(_CATALOG, {})
+class Catalog(NamedTuple):
+    """All but `models` come only from shard 0."""
+
+    models: dict[str, ModelRecord]
+    shards: list[int]
+    retired_shards: list[int]
+    config_version: bytes
+
+
+async def catalog(shard: Shard) -> Catalog:
+    stored, shards, retired, version = await shard.run(_CATALOG, {})
     models = {
         name.decode(): model
         for name, record in zip(stored[::2], stored[1::2], strict=True)
         if (model := shard.decode(_model, record))
     }
-    return models, sorted(map(int, shards))
+    return Catalog(models, sorted(map(int, shards)), sorted(map(int, retired)), version)
+
+
+async def forget_model(shard: Shard, model: str) -> None:
+    await shard.pool.call("HDEL", shard.key("models"), model)
+
+
+async def list_as_retired(bus: Bus, number: int) -> None:
+    """Makes the shard's usage and history count, whether or not it has workers."""
+    first = bus.shard(0)
+    await first.pool.call("SADD", first.key("retired_shards"), number)
 
 
 async def unlist_if_retired(bus: Bus, number: int) -> None:
@@ -34,7 +53,7 @@ async def unlist_if_retired(bus: Bus, number: int) -> None:
     """
     shard, first = bus.shard(number), bus.shard(0)
     if not await shard.pool.call("EXISTS", *map(shard.key, ("workers", "models", "due", "kept"))):
-        await first.pool.call("SREM", first.key("shards"), number)
+        await first.pool.call("SMOVE", first.key("shards"), first.key("retired_shards"), number)
 
 
 async def snapshot(shard: Shard) -> tuple[ShardStatus, list[WorkerStatus]]:

@@ -31,6 +31,14 @@ def check_admission(spec: Spec, admission: Admission) -> None:
             raise JobTooLarge(f"This job alone is over {spec.quota_bytes:,} bytes, its key's --max-bytes.")
         case "too_large_for_shard":
             raise JobTooLarge("This job is larger than all jobs may be (`fabric configure --max-bytes`).")
+        case "too_large_for_tenant":
+            raise JobTooLarge(
+                f"This job alone is over {spec.tenant_bytes:,} bytes, its tenant's --max-bytes."
+            )
+        case "tenant_max_jobs":
+            full = f"This tenant has its {spec.tenant_jobs} jobs at once (--max-jobs). Wait for one to end."
+        case "tenant_max_bytes":
+            full = f"This tenant's jobs hold its {spec.tenant_bytes:,} bytes (--max-bytes). {_FREE_BYTES}"
         case "over_quota":
             full = (
                 f"The limit of {spec.quota_limit} jobs at once is reached (--max-jobs). Wait for one to end."

@@ -25,7 +25,9 @@ class Recorder:
         self._attempt = attempt.encode()
         self._prefix = self._suffix = b""  # the ends that the latest writes had in common
 
-    def record(self, offset: int, base: bytes, writes: Sequence[bytes], token_ids: bytes) -> bytes:
+    def record(
+        self, offset: int, base: bytes, writes: Sequence[bytes], token_ids: bytes, tokens: int = 0
+    ) -> bytes:
         """`writes` start at `offset`. `base` is the last record's last write, or empty to stand alone."""
         deltas, previous = b"", base
         prefix, suffix = (self._prefix, self._suffix) if base else (b"", b"")
@@ -38,7 +40,7 @@ class Recorder:
             previous = write
         self._prefix, self._suffix = prefix, suffix
         return (
-            JOURNAL_RECORD.pack(self._attempt, offset, len(base), len(deltas), len(token_ids))
+            JOURNAL_RECORD.pack(self._attempt, offset, tokens, len(base), len(deltas), len(token_ids))
             + deltas
             + token_ids
         )
@@ -61,7 +63,7 @@ def records(packed: bytes) -> Iterator[tuple[str, int, int, bytes]]:
     """The attempt, the offset, the size of the base and the deltas of each record."""
     at = 0
     while at < len(packed):
-        attempt, offset, base_size, deltas_size, ids_size = JOURNAL_RECORD.unpack_from(packed, at)
+        attempt, offset, _, base_size, deltas_size, ids_size = JOURNAL_RECORD.unpack_from(packed, at)
         start = at + JOURNAL_RECORD.size
         at = start + deltas_size + ids_size
         yield attempt.decode(), offset, base_size, packed[start : start + deltas_size]

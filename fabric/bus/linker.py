@@ -38,11 +38,12 @@ _PACK = re.compile(r"\bPACK\.(\w+) (\{(?:[^{}]|\{[^{}]*\})*\})")
 _ARGUMENT = re.compile(r"(\w+) = ((?:[^,(){}]|\((?:[^()]|\([^()]*\))*\)|\{[^{}]*\})+)")
 _RENAMED = re.compile(rf"\b(?:{'|'.join(records.STORED_NAMES)})\b")
 _PACKABLE = {
-    kind.__name__: kind for kind in (messages.Delivery, messages.Command, messages.InlineJob, JobResult)
+    kind.__name__: kind
+    for kind in (messages.Delivery, messages.Command, messages.InlineJob, records.EndedJob, JobResult)
 }
 
 # MessagePack's type bytes. Lua's cmsgpack is used only for scalars, as it would pack bytes as text.
-_FIXARRAY, _NIL, _BIN32, _ARRAY32 = 0x90, 0xC0, 0xC6, 0xDD
+_FIXARRAY, _NIL, _BIN32, _ARRAY16, _ARRAY32 = 0x90, 0xC0, 0xC6, 0xDC, 0xDD
 
 
 class LinkError(Exception):
@@ -111,7 +112,8 @@ def _pack(match: re.Match[str]) -> str:
     fields = msgspec.structs.fields(_PACKABLE[match[1]])
     if wrong := values.keys() ^ {field.name for field in fields}:
         raise LinkError(f"PACK.{match[1]} lacks or has no field {', '.join(sorted(wrong))}")
-    parts = [f"'\\{_FIXARRAY + len(fields)}'"]
+    header = [_FIXARRAY + len(fields)] if len(fields) < 16 else [_ARRAY16, 0, len(fields)]
+    parts = ["'" + "".join(f"\\{byte}" for byte in header) + "'"]
     for encoding, run in itertools.groupby(fields, lambda field: _encoding(field.type)):
         expressions = [values[field.name] for field in run]
         if encoding == "scalar":
@@ -142,6 +144,13 @@ def _constants() -> dict[str, object]:
         "COMPACT_VERSION": versions.COMPACT_VERSION,
         "JOURNAL_RECORD": _lua_format(messages.JOURNAL_RECORD.format),
         "JOURNAL_DELTA": _lua_format(messages.JOURNAL_DELTA.format),
+        "USAGE_COUNTS": _lua_format(records.USAGE_COUNTS.format),
+        "SPENDING": _lua_format(records.SPENDING.format),
+        "SPENDING_SLOT": records.SPENDING_SLOT * 1000,
+        "USAGE_DAYS": records.USAGE_DAYS,
+        "MAX_USAGE_ROWS": records.MAX_USAGE_ROWS,
+        "MAX_SPENDERS": records.MAX_SPENDERS,
+        "OTHERS": records.OTHERS,
         "OUTDATED": messages.OUTDATED.decode(),
         "WITH_ERRORS": messages.WITH_ERRORS.decode(),
         "INLINE": messages.INLINE,

@@ -2,7 +2,7 @@
 
 import contextlib
 import itertools
-from collections.abc import Sequence
+from collections.abc import AsyncIterator, Sequence
 from typing import Any, Literal, NamedTuple
 
 import msgspec
@@ -14,7 +14,7 @@ from fabric.bus.schema.messages import INLINE
 from fabric.bus.scripts import Script
 from fabric.bus.shard import Shard, encode
 from fabric.errors import FabricError, QueueFull
-from fabric.jobs import Head, JobResult, State
+from fabric.jobs import Head, JobResult
 
 _SUBMIT, _READ, _LEAVE, _SWEEP = map(Script, ("submit", "read", "leave", "sweep"))
 _FIND_RESPONSE, _CANCEL_TENANT = Script("find_response"), Script("cancel_tenant")
@@ -135,18 +135,15 @@ async def inspect(shard: Shard, job: str) -> Record | None:
     return shard.decode(_record, *found[0]) if found else None
 
 
-async def search(
-    shard: Shard, index: Literal["due", "kept"], state: State | None, limit: int
-) -> list[Record]:
-    """At least `limit` of the unfinished (`due`) or the kept jobs in a state, if there are that many."""
-    records: list[Record] = []
+async def records(shard: Shard, index: Literal["due", "kept"]) -> AsyncIterator[Record]:
+    """The unfinished (`due`) or the kept jobs."""
     for first in itertools.count(0, MAX_ITEMS):
         found, seen = await shard.run(_INSPECT, {"index": index, "first": first, "count": MAX_ITEMS})
-        page = (shard.decode(_record, *fields) for fields in found)
-        records += (record for record in page if record and state in (None, record.progress.phase))
-        if len(records) >= limit or seen < MAX_ITEMS:
-            break
-    return records
+        for fields in found:
+            if record := shard.decode(_record, *fields):
+                yield record
+        if seen < MAX_ITEMS:
+            return
 
 
 async def has_key(shard: Shard, idempotency_hash: str) -> bool:

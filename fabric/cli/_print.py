@@ -2,6 +2,8 @@
 
 import json
 from collections.abc import Iterable, Mapping, Sequence
+from datetime import datetime
+from decimal import Decimal
 from typing import NamedTuple
 
 import msgspec
@@ -26,7 +28,7 @@ def table(rows: Sequence[Mapping[str, object]]) -> list[Line]:
         if any(value not in (None, "") for value in values):
             cells = [heading, *("-" if value in (None, "") else printable(str(value)) for value in values)]
             width = max(map(cell_len, cells))
-            align = str.rjust if any(isinstance(value, int) for value in values) else str.ljust
+            align = str.rjust if any(isinstance(value, int | Decimal) for value in values) else str.ljust
             columns.append([align(cell, width + len(cell) - cell_len(cell)) for cell in cells])
     return [Line("  ".join(row).rstrip(), bold=n == 0) for n, row in enumerate(zip(*columns, strict=True))]
 
@@ -55,3 +57,7 @@ def duration(seconds: float) -> str:
         if seconds >= 2 * size:
             return f"{seconds / size:.1f} {unit}"
     return f"{seconds:.1f} s" if seconds >= 1 else f"{max(0, seconds) * 1000:.0f} ms"
+
+
+def clock(moment: float) -> str:
+    return f"{datetime.fromtimestamp(moment):%Y-%m-%d %H:%M:%S}"

@@ -30,6 +30,7 @@ def command(
     max_bytes: Annotated[int | None, _setting("N", "Held by one shard's jobs. 0 follows maxmemory.")] = None,
     caller_grace: Annotated[float | None, _setting("S", "For a vanished caller to come back.")] = None,
     model_memory: Annotated[float | None, _setting("S", "How long a model with no worker is known.")] = None,
+    history: Annotated[int | None, _setting("N", "How many ended jobs one shard remembers.")] = None,
     min_version: Annotated[int | None, _setting("N", "The oldest script version to accept.")] = None,
     shard: Annotated[int | None, _setting("N", "Only this shard.  [default: all]")] = None,
     as_json: AsJson = False,

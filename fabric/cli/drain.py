@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from fabric.cli._ask import ask
+from fabric.cli._ask import ask, operator
 from fabric.cli._options import RedisUrl
 from fabric.cli._print import Line, note, print_lines
 from fabric.core.session import Session
@@ -29,11 +29,7 @@ async def _drain(session: Session, name: str, undo: bool, wait: bool) -> None:
     def named(workers: tuple[WorkerStatus, ...]) -> list[WorkerStatus]:
         return [worker for worker in workers if name in (worker.name, worker.id)]
 
-    workers = (await session.fleet()).workers
-    if not (named(workers) and await session.drain(name, undo=undo)):
-        others = ", ".join(sorted({worker.name for worker in workers})[:50])
-        choices = f"The workers are: {others}." if others else "No worker is alive."
-        raise InvalidRequest(f"No live worker has the name or id {name!r}. {choices}")
+    await operator(session).drain(name, undo=undo)
     matched = named((await session.fleet()).workers)
     if wait and (running := sum(worker.running for worker in matched)):
         note(f"Waiting for {running} running job(s).")

@@ -92,6 +92,14 @@ def command(
         float,
         typer.Option(envvar="FABRIC_GRACE", metavar="SECONDS", help="Time for open requests after SIGTERM."),
     ] = 60,
+    no_tenant_metrics: Annotated[
+        bool,
+        typer.Option(
+            "--no-tenant-metrics",
+            envvar="FABRIC_NO_TENANT_METRICS",
+            help="Keep tenants' usage out of /metrics.",
+        ),
+    ] = False,
     json_logs: JsonLogs = False,
     redis: RedisUrl = None,
 ) -> None:
@@ -118,6 +126,7 @@ def command(
         keep_alive_after=keep_alive_after,
         keep_alive_queued=keep_alive_queued,
         grace=grace,
+        tenant_metrics=not no_tenant_metrics,
         pipelines=tuple(pipeline or ()),
     )
     service.log_to_stderr(as_json=json_logs)

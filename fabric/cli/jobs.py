@@ -1,14 +1,15 @@
 """`fabric jobs`"""
 
 from collections.abc import Iterator
-from datetime import datetime
 from typing import Annotated
 
 import typer
 
 from fabric.cli._ask import ask
 from fabric.cli._options import AsJson, RedisUrl
-from fabric.cli._print import Line, duration, note, paragraphs, print_json, print_lines, table
+from fabric.cli._print import Line, clock, duration, note, paragraphs, print_json, print_lines, table
+from fabric.cli._when import past
+from fabric.core import reports
 from fabric.errors import InvalidRequest
 from fabric.jobs import JobStatus, State
 
@@ -22,20 +23,30 @@ def list_jobs(
     state: Annotated[
         State | None, typer.Option(envvar="FABRIC_STATE", case_sensitive=False, help="Only these.")
     ] = None,
+    tenant: Annotated[str | None, typer.Option(metavar="NAME", help="Only this tenant's.")] = None,
+    model: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Only for this model or model name.")
+    ] = None,
+    since: Annotated[
+        str | None,
+        typer.Option(metavar="WHEN", help="Leave out those that ended before, such as 15m or 2026-03-01."),
+    ] = None,
+    kept: Annotated[bool, typer.Option("--kept", help="Leave out those that only the history has.")] = False,
     limit: Annotated[
         int, typer.Option(envvar="FABRIC_LIMIT", min=1, max=100_000, metavar="N", help="At most this many.")
     ] = 100,
     as_json: AsJson = False,
     redis: RedisUrl = None,
 ) -> None:
-    """List unfinished and kept jobs, the latest first."""
-    jobs = ask(redis, lambda session: session.jobs(state=state, limit=limit))
+    """List unfinished jobs and those that ended lately, the latest first."""
+    wanted = reports.JobFilter(state, tenant, model, 0 if since is None else past(since).timestamp(), kept)
+    jobs = ask(redis, lambda session: reports.list_jobs(session, wanted, limit))
     if as_json:
         print_json(jobs)
     elif jobs:
         print_lines(table([_row(job) for job in jobs]))
     else:
-        note(f"There are no {state} jobs." if state else "There are no jobs.")
+        note(f"There are no {state or 'such'} jobs." if any(wanted) else "There are no jobs.")
     if len(jobs) == limit:
         note(f"There may be more than these {limit}. Raise --limit to see them.")
 
@@ -43,7 +54,7 @@ def list_jobs(
 @command.command()
 def show(job: JobId, as_json: AsJson = False, redis: RedisUrl = None) -> None:
     """Tell a job's story: its wait, where it ran, why it moved, how it ended."""
-    status = ask(redis, lambda session: session.status(job))
+    status = ask(redis, lambda session: reports.explain(session, job))
     if as_json:
         print_json(status)
     else:
@@ -106,8 +117,9 @@ def _row(job: JobStatus) -> dict[str, object]:
         "MODEL": job.model,
         "TENANT": job.tenant,
         "PRIORITY": job.priority,
-        "SUBMITTED": _clock(job.submitted),
+        "SUBMITTED": clock(job.submitted),
         "ATTEMPTS": job.attempts,
+        "TOKENS": job.output_tokens,
         "WORKER": job.worker,
         "NOTE": f"waiting for {job.waiting_for}" if job.waiting_for else job.reason,
     }
@@ -116,16 +128,40 @@ def _row(job: JobStatus) -> dict[str, object]:
 def _facts(job: JobStatus) -> list[Line]:
     facts = {
         "state": f"{job.state} ({job.code})" if job.state == "failed" else job.state,
+        "asked for": job.name or "",
         "model": job.model,
+        "fell back": job.fell_back or "",
         "route": job.route,
         "kind": f"{'detached' if job.detached else 'attached'}, {'' if job.streamed else 'not '}streamed",
         "tenant": job.tenant,
+        "key": job.key or "",
         "priority": str(job.priority),
         "requires": ", ".join(job.requires),
-        "submitted": _clock(job.submitted),
+        "submitted": clock(job.submitted),
         "attempts": str(job.attempts),
+        "time": _phases(job),
+        "tokens": _tokens(job),
     }
     return [Line(job.id, bold=True), *(Line(f"{name:>10}  {fact}") for name, fact in facts.items() if fact)]
+
+
+def _phases(job: JobStatus) -> str:
+    """Failed attempts and their backoffs count toward the phase that they fell in."""
+    if not job.ended:
+        return ""
+    phases = {"queued": (job.started or job.ended) - job.submitted}
+    if job.started and job.first_output:
+        phases |= {"prefill": job.first_output - job.started, "decoding": job.ended - job.first_output}
+    elif job.started:
+        phases["running"] = job.ended - job.started
+    return ", ".join(f"{name} {duration(seconds)}" for name, seconds in phases.items())
+
+
+def _tokens(job: JobStatus) -> str:
+    if job.output_tokens is None:
+        return ""
+    counts = f"{job.input_tokens:,} input ({job.cached_tokens:,} cached), {job.output_tokens:,} output"
+    return f"{counts}, estimated" if job.estimated else counts
 
 
 def _story(job: JobStatus) -> Iterator[tuple[str, str]]:
@@ -152,7 +188,3 @@ def _story(job: JobStatus) -> Iterator[tuple[str, str]]:
             "now",
             f"Waiting for {job.waiting_for}." if job.state == "queued" else f"Running on {job.worker}.",
         )
-
-
-def _clock(moment: float) -> str:
-    return f"{datetime.fromtimestamp(moment):%Y-%m-%d %H:%M:%S}"

@@ -17,7 +17,9 @@ def command(as_json: AsJson = False, redis: RedisUrl = None) -> None:
         print_json(fleet)
     else:
         print_lines(
-            paragraphs(_workers(fleet), outages(fleet), _models(fleet), queues(fleet), warnings(fleet))
+            paragraphs(
+                _workers(fleet), outages(fleet), _models(fleet), _names(fleet), queues(fleet), warnings(fleet)
+            )
         )
 
 
@@ -90,5 +92,14 @@ def _models(fleet: Fleet) -> list[Line]:
                 "QUEUED": model.queued,
             }
             for model in fleet.models
+        ]
+    )
+
+
+def _names(fleet: Fleet) -> list[Line]:
+    return table(
+        [
+            {"NAME": name, "WORKERS": len(fleet.workers_for(name)), "MODELS": ", ".join(models)}
+            for name, models in fleet.names.items()
         ]
     )

@@ -1,6 +1,7 @@
 """Looks at jobs and at the fleet, and administers them: all that a client does but submit and read."""
 
 import functools
+from collections.abc import Callable
 from typing import Literal, Self
 
 import msgspec
@@ -8,6 +9,7 @@ import msgspec
 from fabric.bus import Bus, admin, producer
 from fabric.bus.batcher import Batcher
 from fabric.bus.keys import shard_of
+from fabric.config import FleetConfig
 from fabric.core.inbox import not_found
 from fabric.core.routing import RoutingTable
 from fabric.errors import InvalidRequest
@@ -50,25 +52,41 @@ class Inspector:
             self._deletions[shard] = Batcher(functools.partial(producer.forget, self.bus.shard(shard)))
         await self._deletions[shard].put(job_id)
 
-    async def jobs(self, *, state: State | None = None, limit: int = 100) -> list[JobStatus]:
+    async def jobs(
+        self, *, state: State | None = None, limit: int = 100, where: Callable[[JobStatus], bool] = bool
+    ) -> list[JobStatus]:
         """Up to `limit` unfinished or kept jobs, the latest first."""
         await self._routing.refresh()
         indexes: list[Literal["due", "kept"]] = ["due"] if state in ("queued", "running") else ["kept"]
         found: list[JobStatus] = []
         for shard in self._routing.shards:
             for index in indexes if state else ["due", *indexes]:
-                records = await producer.search(self.bus.shard(shard), index, state, limit)
-                found += map(_status, records)
+                enough = len(found) + limit
+                async for record in producer.records(self.bus.shard(shard), index):
+                    if state in (None, record.progress.phase) and where(status := _status(record)):
+                        found.append(status)
+                    if len(found) == enough:
+                        break
         return sorted({job.id: job for job in found}.values(), key=lambda job: -job.submitted)[:limit]
 
     async def models(self) -> list[str]:
+        """What a caller can ask for: the served models and the model names."""
+        await self._routing.refresh()
+        return sorted(self._routing.offered)
+
+    async def served_models(self) -> list[str]:
         """The models that a worker has served in the last day."""
         await self._routing.refresh()
         return sorted(self._routing.routes)
 
-    async def shards(self) -> list[int]:
+    async def config(self) -> FleetConfig:
+        """As of a few seconds ago, at most."""
+        await self._routing.keep_fresh()
+        return self._routing.config
+
+    async def shards(self, *, retired: bool = False) -> list[int]:
         await self._routing.refresh()
-        return list(self._routing.shards)
+        return sorted({*self._routing.shards, *(self._routing.retired_shards if retired else ())})
 
     async def fleet(self) -> Fleet:
         return await self._routing.fleet()
@@ -137,4 +155,8 @@ def _status(record: producer.Record) -> JobStatus:
         reason=progress.reason,
         setbacks=progress.failed_attempts,
         label=spec.label,
+        key=spec.key,
+        name=spec.name,
+        fell_back=progress.fell_back,
+        first_output=progress.first_output and progress.first_output / 1000,
     )

@@ -1,4 +1,4 @@
-"""What a client knows of the fleet: which models there are, and which shard should get a job."""
+"""What a client knows of the fleet: which models there are, and which model and shard a job should go to."""
 
 import collections
 import contextlib
@@ -8,28 +8,39 @@ import random
 import time
 from collections.abc import Iterator
 
-from fabric.bus import Bus, admin
+from msgspec.structs import replace
+
+from fabric.bus import Bus, admin, config_store
 from fabric.bus.batcher import Batcher
 from fabric.bus.errors import RateLimitedLog
 from fabric.bus.schema.records import ModelRecord
+from fabric.config import FleetConfig
 from fabric.core.snapshot import take_snapshot
+from fabric.core.spec import ModelChoice
 from fabric.core.tasks import BackgroundTasks
 from fabric.errors import BusUnavailable, FabricError, InvalidRequest, UnknownModel
 from fabric.fleet import Fleet, find_model
 from fabric.jobs import JobOptions
 
 _FRESH = 1.0  # a table older than this is still used, and refreshed in the background
-_USABLE = 5.0  # past this age, a caller waits for the refresh
+_USABLE = 4.0  # past this age, a caller waits for the refresh
 _REMEMBERED = 5.0  # a Redis that came back empty knows no models until its workers' next heartbeats
 
 
 class RoutingTable:
-    """A cache of the shards' models, and of their load if there are several."""
+    """A cache of the configuration, of the shards' models, and of their load if there are several."""
 
     def __init__(self, bus: Bus) -> None:
         self.shards = [0]
         self.routes: dict[str, set[str]] = {}
-        """By model."""
+        """By served model."""
+        self.offered: dict[str, set[str]] = {}
+        """The same, with the model names."""
+        self.config = FleetConfig()
+        self.retired_shards: list[int] = []
+        self.counted_shards = [0]
+        """Those whose tokens count toward budgets: all but any that is known to be down."""
+        self._config_version = b""
         self._bus = bus
         self._last_seen: dict[str, dict[int, float]] = {}  # by model: when each shard last knew it
         self._fleet: Fleet | None = None  # fetched only while there are several shards
@@ -45,18 +56,26 @@ class RoutingTable:
 
     async def fleet(self) -> Fleet:
         await self.refresh()
-        return self._fleet or await take_snapshot(self._bus, self.shards, self.routes)
+        fleet = self._fleet or await take_snapshot(self._bus, self.shards, self.routes)
+        return replace(fleet, names={name: tuple(self._behind(name)) for name in self.config.models})
+
+    async def keep_fresh(self) -> None:
+        age = time.monotonic() - self._fetched
+        if age >= _USABLE:
+            await self.refresh()
+        elif age > _FRESH:
+            self._tasks.ensure("refresh", self._refresh_in_background)
 
     async def aclose(self) -> None:
         await self._tasks.aclose()
         self._fetches.close()
 
     async def resolve(self, model: str | None, route: str) -> str:
-        """The full name of the model that a caller means."""
+        """The full name of the model, or the model name, that a caller means."""
         age = time.monotonic() - self._fetched
-        if model and age < _USABLE and route in self.routes.get(model, ()):
+        if model and age < _USABLE and route in self.offered.get(model, ()):
             if age > _FRESH:
-                self._tasks.ensure("refresh", self._refresh_in_background)
+                await self.keep_fresh()
             return model
         if age < _FRESH:
             with contextlib.suppress(UnknownModel, InvalidRequest):  # a fresh table has the last word
@@ -71,12 +90,14 @@ class RoutingTable:
             self._log.info("%s The list of models was not refreshed.", error)
 
     async def _look_up(self, model: str | None, route: str) -> str:
-        name = find_model(model, self.routes) if model else await self._only_model()
+        name = find_model(model, self.offered) if model else await self._only_model()
         if name is None:
             missing = f"No worker has served the model {model!r}." if model else "No model is served yet."
             raise UnknownModel(f"{missing} {self._choices()}")
-        if route not in self.routes[name]:
-            allowed = ", ".join(sorted(self.routes[name]))
+        if not self.offered[name]:
+            raise UnknownModel(f"No worker has lately served any model behind the name {name!r}.")
+        if route not in self.offered[name]:
+            allowed = ", ".join(sorted(self.offered[name]))
             raise InvalidRequest(
                 f"No worker of {name} allows the route {route!r:.200}. They allow: {allowed}."
             )
@@ -94,8 +115,25 @@ class RoutingTable:
     def _choices(self) -> str:
         if not self.routes:
             return "Start a worker with `fabric worker --engine URL`."
-        names = sorted(self.routes)
+        names = sorted(self.offered)
         return f"The models are: {', '.join(names[:100])}{', …' if names[100:] else '.'}"
+
+    def choose(self, name: str, route: str, options: JobOptions, *, any_target: bool = False) -> ModelChoice:
+        """Which of the models behind a name may answer one job. With `any_target`, weights do not matter."""
+        session = options.session and f"{options.tenant} {options.session}"
+        targets, overflow_after = self.config.choose(name, session)
+        models = dict.fromkeys([*map(self._served, targets), *(self._behind(name) if any_target else ())])
+        usable = [model for model in models if route in self.routes.get(model, (route,))] or list(models)
+        # Redis chooses among the workers of a job's own shard, so the shard must be that of a served model.
+        fleet = self._fleet
+        served = (model for model in usable if not fleet or fleet.workers_for(model, options.requires))
+        return ModelChoice(name, next(served, usable[0]), usable, overflow_after)
+
+    def _served(self, target: str) -> str:
+        return find_model(target, self.routes) or target
+
+    def _behind(self, name: str) -> list[str]:
+        return [self._served(target) for target in self.config.behind(name)]
 
     def shard_for(self, model: str, route: str, options: JobOptions) -> int:
         """The less loaded of two shards with a worker for the job, or the one that its key hashes to."""
@@ -120,21 +158,28 @@ class RoutingTable:
         catalogs = {}
         for number in self._each_shard():
             try:
-                catalogs[number], others = await admin.catalog(self._bus.shard(number))
-                if number and not catalogs[number]:
+                catalog = await admin.catalog(self._bus.shard(number))
+                catalogs[number] = catalog.models
+                if number == 0:
+                    await self._follow_first_shard(catalog)
+                elif not catalog.models:
                     await admin.unlist_if_retired(self._bus, number)
             except BusUnavailable as error:
                 if self.shards == [0]:
                     raise
                 self._log.info("%s Shard %d is left out of routing.", error, number, key=number)
-            else:
-                self.shards = [0, *others] if number == 0 else self.shards
+        self.counted_shards = sorted({*catalogs, *(set(self.retired_shards) - set(self.shards))}) or [0]
         self._learn(catalogs, now)
         self._fleet = await take_snapshot(self._bus, self.shards, self.routes) if self.shards[1:] else None
         for shard in self._fleet.shards if self._fleet else ():
             self._load[shard.number] = sum(pool.queued + pool.running for pool in shard.pools)
         self._fetched = time.monotonic()
         return waiting
+
+    async def _follow_first_shard(self, catalog: admin.Catalog) -> None:
+        self.shards, self.retired_shards = [0, *catalog.shards], catalog.retired_shards
+        if catalog.config_version != self._config_version:
+            self._config_version, self.config = await config_store.load(self._bus)
 
     def _each_shard(self) -> Iterator[int]:
         """Shard 0 lists the others, so they are looked up only after it has been asked."""
@@ -155,3 +200,7 @@ class RoutingTable:
             name: self.routes[name] for name, at in self._gone_since.items() if now - at < _REMEMBERED
         }
         self.routes = {**remembered, **routes}
+        self.offered = self.routes | {
+            name: {route for model in self._behind(name) for route in self.routes.get(model, ())}
+            for name in self.config.models
+        }

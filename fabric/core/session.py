@@ -14,6 +14,7 @@ from fabric.bus.errors import TooFewReplicas
 from fabric.bus.keys import new_job_id, shard_of
 from fabric.bus.schema import Submission
 from fabric.bus.shard import Shard
+from fabric.core.budgets import Budgets
 from fabric.core.feed import Feed, parse_cursor
 from fabric.core.inbox import Inbox
 from fabric.core.inspector import Inspector
@@ -46,6 +47,7 @@ class Session(Inspector):
     ) -> None:
         super().__init__(Bus(redis, name))
         self.max_body = max_body
+        self.budgets = Budgets(self.bus, lambda: self._routing.counted_shards)
         self._inboxes: dict[int, Inbox] = {}
 
     async def call(
@@ -89,6 +91,7 @@ class Session(Inspector):
         inboxes, self._inboxes = self._inboxes, {}
         for inbox in inboxes.values():
             await inbox.aclose()
+        self.budgets.close()
         await super().aclose()
 
     @functools.cached_property
@@ -136,8 +139,16 @@ class Session(Inspector):
         quota: Quota | None,
     ) -> tuple[int, Submission]:
         options, pinned = await self._pin_to_previous_response(request, options)
+        tenant, choice = self._routing.config.tenants.get(options.tenant), None
+        if quota and quota.requires:
+            options = msgspec.structs.replace(options, requires=(*options.requires, *quota.requires))
+        if tenant and not quota:  # a gateway checks a key's budgets and its tenant's together
+            await self.budgets.check(("tenant", options.tenant, tenant))
+        if model in self._routing.config.models:
+            choice = self._routing.choose(model, request.route, options, any_target=pinned is not None)
+            model = choice.first
         try:
-            spec = make_spec(request, model, options, detached, label, quota)
+            spec = make_spec(request, model, options, detached, label, quota, choice, tenant)
             # One job that cannot be encoded would fail all that are batched with it.
             msgspec.json.encode((spec.tenant, spec.content_type, spec.headers))
         except UnicodeEncodeError:

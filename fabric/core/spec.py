@@ -2,15 +2,29 @@
 
 import hashlib
 import math
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import msgspec
+from msgspec.structs import replace
 
 from fabric.bus.schema import Spec
+from fabric.config import Tenant
 from fabric.core import affinity
 from fabric.jobs import JobOptions, Quota, Request
 
 HOUR = 3600
 _NO_LIMIT = 10**9  # to release 0.1.0, every quota has a limit on jobs
+
+
+class ModelChoice(NamedTuple):
+    """Which served models may answer a job that asked for a model name."""
+
+    name: str
+    first: str
+    models: Sequence[str]
+    """All of them, the best first."""
+    overflow_after: float | None
 
 
 def make_spec(
@@ -20,13 +34,17 @@ def make_spec(
     detached: bool,
     label: str,
     quota: Quota | None,
+    choice: ModelChoice | None = None,
+    tenant: Tenant | None = None,
 ) -> Spec:
     requires = tuple(sorted(set(options.requires)))
     key = options.idempotency_key
     timeout, keep = lifetimes(options, detached)
     queue_timeout = options.queue_timeout or (None if detached else 120)
-    return Spec(
-        pool=msgspec.json.encode((model, request.route, *requires)).decode(),
+    asked = choice.name if choice else model.removesuffix(":latest")
+    limited = quota if quota and (quota.jobs or quota.bytes) else None
+    spec = Spec(
+        pool=_pool(model, request.route, requires),
         model=model,
         route=request.route,
         requires=requires,
@@ -48,12 +66,27 @@ def make_spec(
         prefix_hashes=affinity.prefix_hashes(request, model, options),
         session=options.session is not None,
         idempotency_hash=_hash([options.tenant, key]) if key else None,
-        digest=_hash([model.removesuffix(":latest"), request.route], request.body) if key else None,
-        quota=quota.name if quota else None,
-        quota_limit=(quota.jobs or _NO_LIMIT) if quota else None,
-        quota_bytes=quota.bytes if quota else None,
+        digest=_hash([asked, request.route], request.body) if key else None,
+        quota=limited.name if limited else None,
+        quota_limit=(limited.jobs or _NO_LIMIT) if limited else None,
+        quota_bytes=limited.bytes if limited else None,
         label=label,
+        key=quota.name if quota else None,
     )
+    if choice:
+        pools = tuple(_pool(each, request.route, requires) for each in choice.models)
+        overflow_after = _ms(choice.overflow_after) if choice.overflow_after else None
+        spec = replace(
+            spec, name=choice.name, fallback_pools=pools if pools[1:] else (), overflow_after=overflow_after
+        )
+    if tenant:
+        weight = tenant.weight if tenant.weight > 1 else None
+        spec = replace(spec, weight=weight, tenant_jobs=tenant.max_jobs, tenant_bytes=tenant.max_bytes)
+    return spec
+
+
+def _pool(model: str, route: str, requires: tuple[str, ...]) -> str:
+    return msgspec.json.encode((model, route, *requires)).decode()
 
 
 def lifetimes(options: JobOptions, detached: bool) -> tuple[float, float]:

@@ -12,6 +12,7 @@ from fabric.gateway.connections import ConnectionManager
 from fabric.gateway.keepalive import KeepAlive
 from fabric.gateway.limits import TenantLimits
 from fabric.gateway.monitor import Monitor
+from fabric.gateway.routes.admin import AdminRoutes
 from fabric.gateway.routes.health import HealthRoutes
 from fabric.gateway.routes.inference import InferenceRoutes
 from fabric.gateway.routes.jobs import JobRoutes
@@ -29,11 +30,12 @@ def create_app(
     keep_alive: KeepAlive,
     pipelines: Mapping[str, SourceFactory],
 ) -> web.Application:
-    monitor = Monitor(session)
+    monitor = Monitor(session, tenant_metrics=settings.tenant_metrics)
     limits = TenantLimits(settings, connections.max_requests)
     health = HealthRoutes(session, monitor)
     models = ModelRoutes(session, pipelines)
     jobs = JobRoutes(session, auth, limits, keep_alive)
+    admin = AdminRoutes(session, limits)
     inference = InferenceRoutes(session, auth, limits, keep_alive, models, pipelines, monitor)
 
     app = web.Application()
@@ -45,6 +47,12 @@ def create_app(
             web.get("/v1/jobs/{id}", jobs.show, allow_head=False),
             web.delete("/v1/jobs/{id}", jobs.cancel),
             web.get("/v1/jobs/{id}/stream", jobs.stream, allow_head=False),
+            web.get("/admin/v1/status", admin.status, allow_head=False),
+            web.get("/admin/v1/jobs/{id}", admin.job, allow_head=False),
+            web.put("/admin/v1/models/{name:.+}", admin.set_model, expect_handler=body.defer_continue),
+            web.delete("/admin/v1/models/{name:.+}", admin.remove_model),
+            web.put("/admin/v1/workers/{name:.+}/drain", admin.drain),
+            web.delete("/admin/v1/workers/{name:.+}/drain", admin.drain),
             web.get("/health", health.live),
             web.get("/ready", health.ready),
             web.get("/metrics", health.metrics),

@@ -4,36 +4,40 @@ import asyncio
 import base64
 import contextlib
 import hmac
+import math
 import secrets
 import time
 from collections.abc import Mapping
 
-import msgspec
 from aiohttp import web
+from msgspec.structs import replace
 
-from fabric.bus.api_keys import ApiKey, ApiKeys, digest, options_from_text
+from fabric.bus.api_keys import ApiKey, ApiKeys, digest, excess, options_from_text
+from fabric.config import Limits, Tenant
+from fabric.core.session import Session
 from fabric.core.spec import lifetimes
 from fabric.errors import FabricError
-from fabric.gateway.errors import Forbidden, RateLimited, Unauthorized
+from fabric.gateway.errors import Forbidden, Unauthorized
 from fabric.jobs import JobOptions
 
 _CACHE_TTL = 2.0  # seconds for which a key is not looked up in Redis again
+_NOTE_USE_EVERY = 60.0
 
 
 class Grant:
-    """What one key allows. With no key, on a fabric that has none, it allows everything."""
+    """What one key and its tenant allow. With no key, on a fabric that has none, it allows everything."""
 
-    def __init__(self, key: ApiKey | None = None) -> None:
-        self.key = key
+    def __init__(self, key: ApiKey | None = None, tenant_limits: Tenant | None = None) -> None:
+        self.key, self.tenant_limits = key, tenant_limits
         self.tenant = key.tenant if key else None
-        self.expires = time.monotonic() + _CACHE_TTL
         self.quota = key.quota if key else None
-        self.models = frozenset(map(_untagged, key.models)) if key else frozenset()
-        """The only models allowed, if there are any."""
+        self._limits: list[Limits] = [limits for limits in (key, tenant_limits) if limits]
+        self._models = [frozenset(map(_untagged, limits.models)) for limits in self._limits if limits.models]
+        self.limits_models = bool(self._models)
         self._defaults = [self._options({}, detached) for detached in (False, True)]
 
     def allows(self, model: str) -> bool:
-        return not self.models or _untagged(model) in self.models
+        return all(_untagged(model) in allowed for allowed in self._models)
 
     def options(self, asked: Mapping[str, str], detached: bool) -> JobOptions:
         """The options of a job whose headers asked for these."""
@@ -42,17 +46,23 @@ class Grant:
     def _options(self, asked: Mapping[str, str], detached: bool) -> JobOptions:
         if (key := self.key) is None:
             return options_from_text(asked)
-        defaults = {"priority": str(min(0, key.max_priority or 0)), **key.defaults}
-        options = options_from_text({**defaults, **asked, "tenant": key.tenant})
-        if excess := key.excess(options, asked):
-            raise Forbidden(excess)
+        options = options_from_text({**key.defaults, **asked, "tenant": key.tenant})
         # Waiting for replicas that are not there holds a Redis connection that every tenant needs.
         if "replicas" in asked and options.replicas > (most := self._defaults[detached].replicas):
             raise Forbidden(f"This key may wait for at most {most} replicas")
-        if key.max_timeout or key.max_keep:  # the fabric's own defaults may be above them
-            timeout, keep = lifetimes(options, detached)
-            timeout, keep = min(timeout, key.max_timeout or timeout), min(keep, key.max_keep or keep)
-            return msgspec.structs.replace(options, timeout=timeout, keep=keep)
+        for limits in self._limits:
+            if too_high := excess(limits, options, asked):
+                raise Forbidden(too_high)
+            # A default, the key's or the fabric's, is cut to the limit.
+            if limits.max_priority is not None:
+                options = replace(options, priority=min(options.priority, limits.max_priority))
+            if limits.max_timeout or limits.max_keep:
+                timeout, keep = lifetimes(options, detached)
+                timeout, keep = (
+                    min(timeout, limits.max_timeout or timeout),
+                    min(keep, limits.max_keep or keep),
+                )
+                options = replace(options, timeout=timeout, keep=keep)
         return options
 
 
@@ -65,16 +75,17 @@ class Authenticator:
     Once keys are required they stay required, so a Redis that lost its data does not open the gateway.
     """
 
-    def __init__(self, keys: ApiKeys, *, required: bool) -> None:
-        self._keys = keys
+    def __init__(self, session: Session, *, required: bool) -> None:
+        self._session, self._keys = session, ApiKeys(session.bus)
         self.required = required
         self._salt = b""
-        self._anonymous = Grant()
-        self._anonymous.expires = 0
-        self._grants: dict[str, Grant] = {}  # only of real keys, so callers cannot grow it
+        self._anonymous, self._anonymous_until = Grant(), 0.0
+        # These hold only real keys, so callers cannot grow them.
+        self._grants: dict[str, tuple[Grant, float]] = {}  # by secret, each with the end of its caching
+        self._use_noted: dict[str, float] = {}  # by name
 
     async def authenticate(self, headers: Mapping[str, str]) -> Grant:
-        if not self.required and self._anonymous.expires <= time.monotonic():
+        if not self.required and self._anonymous_until <= time.monotonic():
             await self._check_for_keys()
         if not self.required:
             return self._anonymous
@@ -94,12 +105,6 @@ class Authenticator:
                 await self._check_for_keys()
             await asyncio.sleep(1)
 
-    async def check_rate(self, grant: Grant) -> None:
-        """Counts a request against the key's rate limit."""
-        key = grant.key
-        if key and (limit := key.requests_per_minute) and (wait := await self._keys.spend(key.name, limit)):
-            raise RateLimited(f"This key's limit is {limit} requests per minute", wait)
-
     def ticket(self, options: JobOptions) -> str:
         """The secret in a job's `stream_url`. The job keeps only its digest.
 
@@ -112,17 +117,25 @@ class Authenticator:
 
     async def _check_for_keys(self) -> None:
         await self._find("")
-        self._anonymous.expires = time.monotonic() + _CACHE_TTL
+        self._anonymous_until = time.monotonic() + _CACHE_TTL
 
     async def _grant(self, secret: str) -> Grant | None:
-        grant = self._grants.get(secret)
-        if grant and grant.expires > time.monotonic():
-            return grant
-        if key := await self._find(secret):
-            grant = self._grants[secret] = Grant(key)
-            return grant
-        self._grants.pop(secret, None)
-        return None
+        grant, cached_until = self._grants.get(secret) or (self._anonymous, 0)
+        if cached_until <= time.monotonic():
+            grant, cached_until = Grant(await self._find(secret)), time.monotonic() + _CACHE_TTL
+        if not (key := grant.key):
+            self._grants.pop(secret, None)
+            return None
+        if (tenant := (await self._session.config()).tenants.get(key.tenant)) is not grant.tenant_limits:
+            grant = Grant(key, tenant)
+        self._grants[secret] = grant, cached_until
+        if key.expires and key.expires <= time.time():
+            raise Unauthorized("This key has expired")
+        if time.monotonic() >= self._use_noted.get(key.name, -math.inf) + _NOTE_USE_EVERY:
+            self._use_noted[key.name] = time.monotonic()
+            with contextlib.suppress(FabricError):  # the request need not fail for it
+                await self._keys.note_use(key.name)
+        return grant
 
     async def _find(self, secret: str) -> ApiKey | None:
         salt, key = await self._keys.find(secret)

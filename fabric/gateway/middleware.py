@@ -14,13 +14,22 @@ from fabric.gateway.connections import ConnectionManager
 from fabric.gateway.errors import InternalError, ShuttingDown, error_response, routing_error
 from fabric.gateway.monitor import Monitor
 from fabric.gateway.relay import FAILED_RELAY
-from fabric.gateway.responses import CORS_HEADERS
+from fabric.gateway.responses import CORS_HEADERS, RATE_LIMIT_HEADERS
 from fabric.protocol import routes
 
 if TYPE_CHECKING:
     from fabric.tracing.spans import Tracer
 
-_EXPOSED_HEADERS = "X-Fabric-Job-Id, X-Request-Id, X-Should-Retry, Retry-After, Location"
+_EXPOSED_HEADERS = ", ".join(
+    [
+        "X-Fabric-Job-Id, X-Fabric-Model, X-Request-Id, X-Should-Retry, Retry-After, Location",
+        *(
+            f"x-ratelimit-{what}-{unit}"
+            for unit in ("requests", "tokens")
+            for what in ("limit", "remaining", "reset")
+        ),
+    ]
+)
 _CLIENT_CLOSED_REQUEST = 499  # nginx's status for it; no client is there to see it
 
 log = logging.getLogger("fabric.gateway")
@@ -99,6 +108,7 @@ def errors(monitor: Monitor) -> Middleware:
         relay = request.get(FAILED_RELAY)
         response = relay.fail(error) if relay else error_response(error, request.path)
         if response.status >= 400:
+            response.headers.update(request.get(RATE_LIMIT_HEADERS, {}))
             monitor.count_error(response.status)
         if isinstance(error, ShuttingDown) or not request.content.is_eof():
             response.force_close()

@@ -7,18 +7,22 @@ import os
 import time
 import typing
 from collections.abc import Iterable, Iterator
+from datetime import UTC, datetime
 
 from msgspec import Struct
 from prometheus_client import REGISTRY, CollectorRegistry, Counter, generate_latest
-from prometheus_client.core import GaugeMetricFamily, Metric
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.multiprocess import MultiProcessCollector
 from prometheus_client.registry import Collector
 
+from fabric.bus.schema.records import OTHERS
+from fabric.core import reports
 from fabric.core.session import Session
 from fabric.errors import FabricError
 from fabric.fleet import Fleet, WorkerState
 from fabric.gateway.errors import public_message
 from fabric.gateway.source import Source
+from fabric.jobs import JobOptions
 from fabric.metrics import JobMetrics
 from fabric.service import log_job
 
@@ -42,8 +46,8 @@ class JobLabels(Struct, gc=False):
 
 
 class Monitor:
-    def __init__(self, session: Session) -> None:
-        self._session = session
+    def __init__(self, session: Session, *, tenant_metrics: bool) -> None:
+        self._session, self._tenant_metrics = session, tenant_metrics
         self._next_warning = 0.0
         self._registry = CollectorRegistry()
         self._jobs = JobMetrics(self._registry)
@@ -69,7 +73,7 @@ class Monitor:
         model, tenant, began = labels.model, labels.tenant, labels.began
         latency = time.monotonic() - began
         outcome = source.outcome
-        state = outcome.state if outcome else state
+        state, model = (outcome.state, outcome.model) if outcome else (state, model)
         self._jobs.record(
             model=model,
             outcome=state,
@@ -96,11 +100,30 @@ class Monitor:
         metrics = [reachable, *self._counts()]
         try:
             async with asyncio.timeout(_SCRAPE_TIMEOUT):
-                metrics += _gauges(await self._session.fleet(), set(await self._session.models()))
+                metrics += _gauges(await self._session.fleet(), set(await self._session.served_models()))
+                metrics += await self._usage_today() if self._tenant_metrics else ()
             reachable.add_metric([], 1)
         except (FabricError, TimeoutError):
             reachable.add_metric([], 0)
         return generate_latest(_Collected(metrics))
+
+    async def _usage_today(self) -> list[Metric]:
+        """From Redis, so that the SDK's jobs and every gateway's count. It starts again each UTC day."""
+        requests, tokens = collections.Counter[str](), collections.Counter[tuple[str, str]]()
+        configured = (await self._session.config()).tenants
+        for row in await reports.usage_report(self._session, ("tenant", "key"), datetime.now(UTC).date()):
+            # With no key, a tenant's name is the caller's own text.
+            known = row["key"] or row["tenant"] in configured or row["tenant"] == JobOptions().tenant
+            tenant = row["tenant"] if known else OTHERS
+            requests[tenant] += row["requests"]
+            tokens.update({(tenant, kind): row[f"{kind}_tokens"] for kind in ("input", "cached", "output")})
+        by_tenant = CounterMetricFamily("fabric_tenant_requests", "Jobs that ended today.", labels=["tenant"])
+        by_kind = CounterMetricFamily("fabric_tenant_tokens", "Their tokens.", labels=["tenant", "kind"])
+        for tenant, count in requests.items():
+            by_tenant.add_metric([tenant], count)
+        for labels, count in tokens.items():
+            by_kind.add_metric(labels, count)
+        return [by_tenant, by_kind]
 
     def _counts(self) -> Iterable[Metric]:
         if SHARED_METRICS in os.environ:

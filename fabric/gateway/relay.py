@@ -21,7 +21,14 @@ from aiohttp import HttpVersion11, web
 from fabric.core.feed import Piece
 from fabric.errors import EngineError, FabricError
 from fabric.gateway.errors import error_event, error_response
-from fabric.gateway.responses import CORS_HEADERS, bytes_response, content_type_header, job_headers
+from fabric.gateway.responses import (
+    CORS_HEADERS,
+    RATE_LIMIT_HEADERS,
+    bytes_response,
+    content_type_header,
+    job_headers,
+    model_header,
+)
 from fabric.gateway.source import Source
 from fabric.jobs import Head
 from fabric.protocol import sse
@@ -116,7 +123,7 @@ class DirectResponse(web.StreamResponse):
 @functools.lru_cache(maxsize=16)
 def _common_headers(head: Head, chunked: bool, keep_alive: bool, now: int) -> str:
     """The status line and the headers that streams of one second share."""
-    headers = content_type_header(head.content_type)
+    headers = content_type_header(head.content_type) | model_header(head.model)
     headers["Date"] = email.utils.formatdate(now, usegmt=True)
     headers |= {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
     if chunked:
@@ -148,7 +155,9 @@ class Relay:
         self._last = b""
         self._request = request
         self._transport = cast(asyncio.Transport, request.transport)  # the request loses it on a hang-up
-        self._headers = job_headers(source.job_id) | CORS_HEADERS.get({})
+        self._headers = (
+            job_headers(source.job_id) | CORS_HEADERS.get({}) | request.get(RATE_LIMIT_HEADERS, {})
+        )
         self._on_first_output = on_first_output
 
     async def run(self, watched: set["Relay"]) -> web.StreamResponse:
@@ -241,7 +250,7 @@ class Relay:
 
     def _unary(self, head: Head, body: bytes) -> web.Response:
         response = bytes_response(body, head.content_type, head.status)
-        response.headers.update(self._headers)
+        response.headers.update(self._headers | model_header(head.model))
         return response
 
     def _empty(self) -> web.Response:

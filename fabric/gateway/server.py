@@ -8,7 +8,6 @@ import time
 
 from aiohttp import web
 
-from fabric.bus.api_keys import ApiKeys
 from fabric.core.session import Session
 from fabric.gateway import sockets
 from fabric.gateway.app import create_app
@@ -52,7 +51,7 @@ class Gateway:
 
     async def _serve(self, listener: socket.socket) -> None:
         settings, session = self._settings, self._session
-        auth = Authenticator(ApiKeys(session.bus), required=sockets.needs_keys(listener, settings))
+        auth = Authenticator(session, required=sockets.needs_keys(listener, settings))
         connections, keep_alive = ConnectionManager(settings), KeepAlive(settings, session)
         app = create_app(settings, session, auth, connections, keep_alive, self._pipelines)
         # With handler cancellation, a client that hangs up cancels its job.

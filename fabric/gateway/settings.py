@@ -33,6 +33,8 @@ class GatewaySettings(Struct, frozen=True, kw_only=True):
     keep_alive_queued: bool = False
     """Whether `keep_alive_after` also applies to a job that is still queued."""
     grace: float = 60
+    tenant_metrics: bool = True
+    """Whether /metrics, which needs no key, shows each tenant's usage."""
     pipelines: tuple[str, ...] = ()
     """Each as NAME=module:attribute."""
 

@@ -94,15 +94,15 @@ def append(body: bytes, fields: Mapping[str, object]) -> bytes:
     return b"".join([memoryview(body)[:-1], b",", dumps(dict(fields))[1:]])
 
 
-def with_model(request: Request, model: str) -> bytes:
-    """The request's body, naming the model as the engine knows it."""
+def with_model(request: Request, model: str, name: str | None = None) -> bytes:
+    """The request's body, naming the model as the engine knows it. `name` is what else it may call it."""
 
     def needs_renaming(named: object) -> bool:
         if named == model:
             return False
         # To any other service, a "model" that is not the pool's name is a parameter of its own.
         return request.route in routes.LLM_APIS or (
-            isinstance(named, str) and find_model(named, [request.model or model]) is not None
+            isinstance(named, str) and find_model(named, [name or request.model or model]) is not None
         )
 
     if is_multipart(request.content_type):

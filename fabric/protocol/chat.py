@@ -36,6 +36,7 @@ class ChatChunk(Struct, gc=False):
     choices: list[ChatChoice] | None = None
     usage: ChatUsage | None = None
     error: Any = None
+    timings: Any = None
 
 
 _decode = msgspec.json.Decoder(ChatChunk).decode

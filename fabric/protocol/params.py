@@ -104,6 +104,8 @@ class RequestParams(Struct, gc=False):
     echo: bool = False
     wants_usage: bool = False
     wants_token_ids: bool = False
+    usage_request: Json | None = None
+    """If it does not ask for usage: the fields that would, with no other effect."""
 
     @classmethod
     def read(cls, route: str, body: bytes) -> Self:
@@ -121,6 +123,9 @@ class RequestParams(Struct, gc=False):
         opens_own_turn = fields.add_generation_prompt is False and not fields.continue_final_message
         has_tokens = not fields.input_ids == fields.prompt_token_ids == fields.kv_transfer_params == _ABSENT
         hides_output = fields.include_reasoning is False
+        options = as_object(fields.stream_options)
+        may_ask = not (unparsed or options.get("include_usage") or (fields.stream_options and not options))
+        kept = {name: value for name, value in options.items() if name != "continuous_usage_stats"}
         return cls(
             chat,
             choices,
@@ -134,8 +139,9 @@ class RequestParams(Struct, gc=False):
             # To llama.cpp and Ollama a seed of -1 means a random one.
             repeatable=fields.temperature == 0 or fields.top_k == 1 or fields.seed not in (None, -1),
             echo=bool(fields.echo),
-            wants_usage=bool(as_object(fields.stream_options).get("include_usage")),
+            wants_usage=bool(options.get("include_usage")),
             wants_token_ids=bool(fields.return_token_ids),
+            usage_request={"stream_options": kept | {"include_usage": True}} if may_ask else None,
         )
 
 

@@ -7,7 +7,7 @@ from uuid import uuid4
 from fabric.protocol.chat import StreamedToolCall, ToolCallAccumulator, content_text, reasoning_text
 from fabric.protocol.json import Json, as_object, as_objects, as_string, loads_object
 from fabric.protocol.translation import EventKind, EventStream
-from fabric.protocol.usage import token_counts
+from fabric.protocol.usage import cached_tokens, token_counts
 
 Channel = Literal["reasoning", "text", "refusal"]
 """The fields of a chat delta that carry text."""
@@ -60,6 +60,10 @@ class BaseEventStream(EventStream):
     @property
     def usage(self) -> tuple[int, int]:
         return token_counts(self._usage)
+
+    @property
+    def cached_tokens(self) -> int:
+        return cached_tokens(self._usage)
 
     def translate(self, chunk: Json) -> list[tuple[Json, EventKind]]:
         if self.ended:

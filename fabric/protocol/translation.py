@@ -58,6 +58,11 @@ class EventStream(ABC):
     def usage(self) -> tuple[int, int]:
         """Input and output tokens, each 0 if unknown."""
 
+    @property
+    @abstractmethod
+    def cached_tokens(self) -> int:
+        """The input tokens that came from the prefix cache."""
+
     @abstractmethod
     def follow(self, event: Json) -> EventKind:
         """Records one event of the engine's native stream. Never raises, whatever the event's shape."""

@@ -1,8 +1,13 @@
 """Token counts, which each API reports under its own names."""
 
+import re
+
 from msgspec import Struct
 
 from fabric.protocol.json import as_object
+
+_BYTES_PER_TOKEN = 4
+_ENCODED_MEDIA = re.compile(rb'(?:;base64,|"data": ?")[A-Za-z0-9+/\\=]{256,}+')
 
 
 class PromptTokensDetails(Struct, gc=False):
@@ -19,6 +24,20 @@ class ChatUsage(Struct, gc=False):
     @property
     def cached_tokens(self) -> int | None:
         return self.prompt_tokens_details.cached_tokens if self.prompt_tokens_details else None
+
+
+def usage_in_timings(timings: object) -> ChatUsage:
+    """From the `timings` that llama.cpp puts on a stream's last chunk, unasked."""
+    cached = PromptTokensDetails(_sum(timings, "cache_n"))
+    return ChatUsage(_sum(timings, "cache_n", "prompt_n"), _sum(timings, "predicted_n"), cached)
+
+
+def estimate_input_tokens(body: bytes) -> int:
+    """A guess from a request's size, for an answer that ends before its engine has counted."""
+    size = len(body)
+    if b"base64" in body or b'"input_audio"' in body:
+        size -= sum(media.end() - media.start() for media in _ENCODED_MEDIA.finditer(body))
+    return size // _BYTES_PER_TOKEN
 
 
 def token_counts(usage: object) -> tuple[int, int]:

@@ -86,9 +86,9 @@ class Window:
         if time.monotonic() < self._resize_at:
             return
         with contextlib.suppress(BusUnavailable):  # the jobs themselves report an outage that lasts
-            workers = (await self._fleet()).workers
-            slots = sum(w.capacity for w in workers if any(w.serves(m, self._requires) for m in self._models))
-            self.size = max(JOBS_PER_SLOT * slots, MIN_SIZE)
+            fleet = await self._fleet()
+            slots = {w.id: w.capacity for m in self._models for w in fleet.workers_for(m, self._requires)}
+            self.size = max(JOBS_PER_SLOT * sum(slots.values()), MIN_SIZE)
         self._resize_at = time.monotonic() + RESIZE_SECONDS
 
 

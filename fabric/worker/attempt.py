@@ -23,6 +23,7 @@ class _Boundary(NamedTuple):
     offset: int
     resume: Resume
     needs: Needs
+    tokens: int
 
 
 class _InFlight(NamedTuple):
@@ -51,11 +52,48 @@ class Attempt:
     """
 
     __slots__ = (
-        "_acknowledged", "_base", "_boundaries", "_checkpointed", "_checkpoints", "_delta_base", "_flowing",
-        "_head", "_in_flight", "_is_sse", "_journaled", "_kept", "_last_boundary", "_needs",
-        "_outbox", "_output", "_record_in_flight", "_recorder", "_redis_knows", "_resume", "_token_ids",
-        "_writes", "_writes_from", "commanded", "engine_id", "first_output", "job", "model", "prefill",
-        "readers", "response_id", "result", "settled", "starting", "streamed", "task", "token", "tokens",
+        "_acknowledged",
+        "_base",
+        "_began",
+        "_boundaries",
+        "_checkpointed",
+        "_checkpoints",
+        "_delta_base",
+        "_flowing",
+        "_head",
+        "_in_flight",
+        "_is_sse",
+        "_journaled",
+        "_journaled_tokens",
+        "_kept",
+        "_last_boundary",
+        "_needs",
+        "_outbox",
+        "_output",
+        "_record_in_flight",
+        "_recorder",
+        "_redis_knows",
+        "_resume",
+        "_token_ids",
+        "_writes",
+        "_writes_from",
+        "commanded",
+        "engine_id",
+        "first_output",
+        "input_estimate",
+        "job",
+        "model",
+        "prefill",
+        "readers",
+        "response_id",
+        "result",
+        "served_model",
+        "settled",
+        "starting",
+        "streamed",
+        "task",
+        "token",
+        "tokens",
         "trailer",
     )  # fmt: skip
 
@@ -70,7 +108,9 @@ class Attempt:
         self.model: ModelIdentity | None = None
         self.response_id = self.engine_id = ""
         self.result: AttemptResult | None = None
-        self.tokens = 0
+        self.tokens = self.input_estimate = 0
+        self.served_model = ""
+        """The model that answers, if the job asked for it by a model name."""
         self.first_output: float | None = None
         """When the engine's first token came, even if it was then held back."""
         self.settled: float | None = None
@@ -85,9 +125,10 @@ class Attempt:
         self._acknowledged = self._last_boundary = self._checkpointed = self._base = 0
         self._boundaries: list[_Boundary] = []
         self._writes: list[bytes] = []  # from `_writes_from` on, each to be a delta against the one before
-        self._journaled = self._writes_from = 0
+        self._journaled = self._journaled_tokens = self._writes_from = 0
+        self._began = time.monotonic()
         self._recorder, self._delta_base = journal.Recorder(token), b""
-        self._record_in_flight = (0, 0)  # how many writes it has, and where it ends
+        self._record_in_flight = (0, 0, 0)  # how many writes it has, and `_journaled` and its tokens after it
         self._token_ids: RetainedTokenIds | None = None
         self._checkpoints: list[Checkpoint] = []
         self._resume: Resume = "restart"
@@ -103,6 +144,7 @@ class Attempt:
         self._writes_from = self._last_boundary = self._base
 
     def begin(self, head: Head) -> None:
+        head = Head(head.status, head.content_type, self.served_model) if self.served_model else head
         self._head, self._is_sse = _msgpack(head), sse.is_stream(head.content_type)
 
     def write(
@@ -120,7 +162,7 @@ class Attempt:
         while end - self._last_boundary >= _PIECE and not self.prefill and resume != "finished":
             # Readers of a stream, and the worker that takes it over, need whole events.
             self._last_boundary = end if self.streamed else self._last_boundary + _PIECE
-            self._boundaries.append(_Boundary(self._last_boundary, resume, needs))
+            self._boundaries.append(_Boundary(self._last_boundary, resume, needs, self.tokens))
         if not self._flowing:
             if resume != "restart" or not self.streamed:  # a prefill's progress event is no token
                 self._flowing, self.first_output = True, self.first_output or time.monotonic()
@@ -152,12 +194,14 @@ class Attempt:
             or self._resume == "finished"
         ):
             return None
-        self._record_in_flight = len(self._writes), end
+        self._record_in_flight = len(self._writes), end, self.tokens
         base, self._delta_base = self._delta_base, b""  # if this has to be sent again, it will stand alone
-        return self._recorder.record(offset, base, self._writes, self._token_ids_between(offset, end))
+        return self._recorder.record(
+            offset, base, self._writes, self._token_ids_between(offset, end), self.tokens
+        )
 
     def acknowledge_record(self) -> None:
-        count, self._journaled = self._record_in_flight
+        count, self._journaled, self._journaled_tokens = self._record_in_flight
         self._delta_base, self._writes_from = self._writes[count - 1], self._journaled
         del self._writes[:count]
 
@@ -175,7 +219,16 @@ class Attempt:
         checkpoints = self._checkpoints_between(offset, end)
         metadata = _json(FlushMetadata(checkpoints=checkpoints)) if checkpoints else b""
         token_ids = self._token_ids_between(offset, end)
-        return Update(self.job, self.token, offset, compressed, token_ids, metadata, folds_to=end)
+        return Update(
+            self.job,
+            self.token,
+            offset,
+            compressed,
+            token_ids,
+            metadata,
+            folds_to=end,
+            tokens=self._journaled_tokens,
+        )
 
     def updates(self) -> list[Update]:
         """The next things for the job's own stream. The last may be empty, which still checks the fence."""
@@ -184,11 +237,11 @@ class Attempt:
 
     def _update(self) -> Update:
         offset, start = self._journaled, self._acknowledged
-        end, resume, needs = start + len(self._output), self._resume, self._needs
+        end, resume, needs, tokens = start + len(self._output), self._resume, self._needs, self.tokens
         self._writes, self._writes_from, self._delta_base = [], end, b""
         if self._boundaries:
-            end, resume, needs = next(
-                (b for b in self._boundaries if b.offset > offset), (end, resume, needs)
+            end, resume, needs, tokens = next(
+                (b for b in self._boundaries if b.offset > offset), (end, resume, needs, tokens)
             )
         if not (self.streamed or self.result):
             end = offset
@@ -201,13 +254,21 @@ class Attempt:
         checkpoints = self._checkpoints_between(offset, end)
         changed = (resume, needs) != self._redis_knows or resume == "finished" or not offset
         if not (result or checkpoints or (data and changed)):
-            return Update(self.job, self.token, offset, data, token_ids)
+            return Update(self.job, self.token, offset, data, token_ids, tokens=tokens)
 
         metadata = FlushMetadata(prefill=self.prefill, checkpoints=checkpoints)
         if data:
             metadata.resume, metadata.needs = resume, needs
         if data and offset == self._base:  # an earlier attempt may have left progress events
             metadata.model = self.model
+        if (
+            data
+            and self.streamed
+            and self.first_output
+            and (self._redis_knows or ("restart",))[0] == "restart"
+        ):
+            metadata.first_output = round((self.first_output - self._began) * 1000)
+            metadata.input_estimate = self.input_estimate
         if data and not offset:
             metadata.compact = self.streamed and self._is_sse and not result
             metadata.response = (self.response_id, self.engine_id) if self.response_id else None
@@ -216,10 +277,13 @@ class Attempt:
         if result:
             metadata.kind, metadata.reason = result.kind, result.reason
             metadata.input_tokens, metadata.output_tokens = result.input_tokens, result.output_tokens
+            metadata.cached_tokens = result.cached_tokens
             metadata.retry_after = result.upstream_error.retry_after if result.upstream_error else 0
         error = _msgpack(result.upstream_error) if result and result.upstream_error else b""
         head = b"" if offset else self._head
-        return Update(self.job, self.token, offset, data, token_ids, _json(metadata), head, error)
+        return Update(
+            self.job, self.token, offset, data, token_ids, _json(metadata), head, error, tokens=tokens
+        )
 
     def _token_ids_between(self, start: int, end: int) -> bytes:
         return self._token_ids.between(start, end) if self._token_ids else b""

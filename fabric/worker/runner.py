@@ -11,6 +11,7 @@ from fabric.bus.shard import Shard
 from fabric.errors import FabricError
 from fabric.jobs import AttemptResult
 from fabric.protocol import routes
+from fabric.protocol.usage import estimate_input_tokens
 from fabric.worker.attempt import Attempt
 from fabric.worker.engine.call import EngineCall
 from fabric.worker.engine.pairing import Leg
@@ -170,9 +171,12 @@ class Runner:
         role, pair = self._registration.role, info.pair
         attempt.engine_id = self._registration.engine_id
         attempt.streamed = spec.streamed and role != "prefill"
+        attempt.served_model = spec.model if spec.name else ""
+        attempt.input_estimate = estimate_input_tokens(body) if attempt.streamed else 0
         return EngineCall(
             request=spec.request(body),
             engine_model=self._registration.engine_name(spec.model),
+            name=spec.name,
             delivered=delivered,
             hold=True if spec.hold else False if spec.streams_calls else None,
             leg=Leg(role, attempt.token, pair["prefill"], pair["decode"], handoff)

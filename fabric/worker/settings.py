@@ -2,7 +2,6 @@
 
 import difflib
 import re
-import tomllib
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self, get_args, get_origin
@@ -12,6 +11,7 @@ from msgspec import Meta, Struct
 
 from fabric.bus.keys import MAX_SHARDS
 from fabric.errors import InvalidRequest
+from fabric.files import read_toml, setting_name
 from fabric.fleet import Role
 from fabric.jobs import Name, Seconds
 from fabric.worker.engine.address import EngineAddress
@@ -88,7 +88,7 @@ class WorkerSettings(Struct, frozen=True, kw_only=True):
         fields = {field.name: field.type for field in msgspec.structs.fields(cls)}
         clean = {}
         for given, value in values.items():
-            if (name := _field_name(given)) not in fields:
+            if (name := setting_name(given)) not in fields:
                 raise InvalidRequest(f"{where}Unknown setting {given!r}.{_hint(name)}")
             if get_origin(fields[name]) is Literal and isinstance(value, str):
                 value = value.lower()
@@ -112,14 +112,7 @@ class WorkerSettings(Struct, frozen=True, kw_only=True):
 
 def read_config(path: Path, flags: Mapping[str, Any]) -> list[WorkerSettings]:
     """One worker for each [[worker]] table. Flags, and then the file's top level, give their defaults."""
-    try:
-        config = _by_flag(tomllib.loads(path.read_text(encoding="utf-8-sig")))
-    except OSError as error:
-        raise InvalidRequest(f"Cannot read {path}: {error.strerror}.") from None
-    except UnicodeDecodeError:
-        raise InvalidRequest(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
-    except tomllib.TOMLDecodeError as error:
-        raise InvalidRequest(f"{path} is not valid TOML: {error}.") from None
+    config = _by_flag(read_toml(path))
     tables = config.pop("worker", [{}] if config else [])
     tables = [tables] if isinstance(tables, dict) else tables
     if not (tables and isinstance(tables, list) and all(isinstance(table, dict) for table in tables)):
@@ -140,14 +133,10 @@ def _hint(unknown: str) -> str:
     return " `fabric worker --help` lists them."
 
 
-def _field_name(given: str) -> str:
-    return given.lower().replace("-", "_")
-
-
 def _by_flag(table: Mapping[str, Any]) -> dict[str, Any]:
-    named = {_field_name(given).replace("_", "-"): value for given, value in table.items()}
+    named = {setting_name(given).replace("_", "-"): value for given, value in table.items()}
     if len(named) < len(table):
-        twice = next(a for a in table if sum(_field_name(a) == _field_name(b) for b in table) > 1)
+        twice = next(a for a in table if sum(setting_name(a) == setting_name(b) for b in table) > 1)
         raise InvalidRequest(f"The setting {twice!r} is given twice, in two spellings.")
     return named
 

@@ -6,15 +6,9 @@ from fabric.bus import producer
 from fabric.bus.schema.messages import INLINE
 from fabric.core.submitter import Submitter
 from fabric.errors import QueueFull
-from tests.support.stage import Stage, submission
+from tests.support.stage import submission
 
 LARGE = "x" * INLINE
-
-
-@pytest.fixture
-async def stage(rig):
-    async with Stage(rig.url) as stage:
-        yield stage
 
 
 def bodies(rig):

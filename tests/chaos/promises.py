@@ -31,7 +31,7 @@ def check_ending(story, harms):
 def check_answer(story):
     """Whatever arrived is the start of one answer to this prompt, and all of it if the job is done.
 
-    Returns the names of the engines that wrote it.
+    Returns its reading: how many words it has, and which engines wrote them.
     """
     plan, done = story.plan, story.ending == "done"
     answer = fold(plan.route, story.events, plan.streamed)
@@ -56,7 +56,7 @@ def check_answer(story):
     expect(reading.tokens == plan.words or not done, f"it is done after {reading.tokens} words")
     if done and not plan.subword:
         expect(answer.output_tokens in (None, plan.words), f"its usage says {answer.output_tokens} tokens")
-    return reading.engines
+    return reading
 
 
 def _unwrap(text, whole):

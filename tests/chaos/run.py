@@ -15,7 +15,7 @@ import aiohttp
 
 import fabric
 from fabric.core.session import Session
-from tests.chaos import promises
+from tests.chaos import promises, usage
 from tests.chaos.callers import HttpCaller, SdkCaller, Story, is_ping, persist
 from tests.chaos.faults import Harm
 from tests.chaos.plans import TIMEOUT, Plan
@@ -27,6 +27,8 @@ FAULTS_AT_ONCE = 3
 SECOND_READING_AFTER = 2.0
 LEAST_DONE = 0.6
 SICK_ENGINES_TO_FAIL = 3  # a job's default attempts
+CUT_OFF, LATEST_END = ("disconnected", "bus_unavailable", "left"), 45
+"""After such a call, its job may end this many seconds later."""
 PATHS = ("answers by several engines", "preemptions")
 """A short run goes on until it has reached these."""
 
@@ -53,12 +55,14 @@ class Run:
             Plan.draw, seed, subword=fleet.tokenizer == "subword", partial_failures=partial_failures
         )
         self._numbers = itertools.count()
+        self._received = []
         self._striking = True
         self._began = time.monotonic()
 
     async def run(self):
         http = aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0))
         async with Session(self._fleet.rig.url) as self._caller, http:
+            await self._caller.configure(history=10**7)
             self._client = fabric.AsyncClient(self._caller)
             self._sdk = SdkCaller(self._client)
             self._http = HttpCaller(http, [gateway.process.url for gateway in self._fleet.gateways])
@@ -128,7 +132,18 @@ class Run:
         await (self._sdk if story.plan.gateway is None else self._http).run(story)
         self.report.endings[story.ending] += 1
         self.report.jobs += bool(story.job or story.events) and story.ending != "bus_unavailable"
-        writers = promises.check_answer(story)
+        reading = promises.check_answer(story)
+        done, writers = story.ending == "done", reading.engines
+        self._received.append(
+            usage.Received(
+                story.job,
+                story.plan,
+                done,
+                reading.tokens,
+                story.began,
+                time.monotonic() + (LATEST_END if story.ending in CUT_OFF else 1),
+            )
+        )
         promises.check_ending(story, self._harms_since(story.began))
         if len(writers) > 1:
             plan = story.plan
@@ -174,11 +189,17 @@ class Run:
             expect(member.process.running, f"{member.name} died of its own accord")
             expect("Traceback" not in member.process.log, f"{member.name} logged a traceback")
         expect(self.report.seen["prefill/decode transfers"], "the run had no prefill/decode transfers")
+        self.report.seen["jobs whose usage agrees"] = await persist(
+            functools.partial(usage.check, self._caller, self._received, self._lost_writes)
+        )
         endings = self.report.endings
         expect(endings["done"] >= LEAST_DONE * endings.total(), "too few jobs were done to prove anything")
 
     def _unreached(self):
         return next((path for path in self._paths if not self.report.seen[path]), None)
+
+    def _lost_writes(self, began, ended):
+        return any(Harm.WRITES in fault.harm and fault.met(began, ended) for fault in self._faults)
 
     def _harms_since(self, began):
         met = [fault for fault in self._faults if fault.met(began, time.monotonic())]

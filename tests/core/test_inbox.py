@@ -8,13 +8,6 @@ import fabric
 from fabric.bus.errors import ScriptError
 from fabric.core.session import Session
 from tests.support import eventually
-from tests.support.stage import Stage
-
-
-@pytest.fixture
-async def stage(rig):
-    async with Stage(rig.url) as stage:
-        yield stage
 
 
 @pytest.fixture

@@ -6,6 +6,7 @@ import re
 import typing
 
 import pytest
+from msgspec.structs import replace
 
 from fabric.bus import producer
 from fabric.bus.admission import check_admission
@@ -205,4 +206,4 @@ async def test_the_sweep_puts_a_wrong_ledger_right(stage, damage):
 )
 def test_each_refusal_names_its_limit(word):
     with pytest.raises(FabricError, match="--max-"):
-        check_admission(submission(quota=Quota("key", 1, 1)).spec, word)
+        check_admission(replace(submission(quota=Quota("key", 1, 1)).spec, tenant_bytes=1), word)

@@ -5,11 +5,13 @@ import re
 import msgspec
 import pytest
 
-from fabric.bus import consumer, linker, producer
+from fabric.bus import admin, consumer, linker, producer
 from fabric.bus.api_keys import ApiKey, ApiKeys
 from fabric.bus.schema import FlushMetadata, FlushParams
 from fabric.bus.schema.layout import GATEWAY_KEYS, SHARD_KEYS
-from fabric.jobs import Checkpoint, ModelIdentity
+from fabric.core.operator import Operator
+from fabric.jobs import Checkpoint, JobOptions, ModelIdentity, Request
+from fabric.protocol.routes import CHAT
 from tests.support.stage import submission
 from tests.support.stored import listed_key, unlisted
 
@@ -17,13 +19,20 @@ from tests.support.stored import listed_key, unlisted
 async def test_a_busy_shard_holds_what_the_schema_lists_and_nothing_else(rig, stage):
     shard, redis = stage.shard, rig.redis.client
     await stage.session.configure(min_version=2, warm_wait=1)
-    await stage.session.bus.announce(1)
     worker = await stage.worker(capacity=4, pace=0.01, weights={"m": "base"})
     await stage.worker("p", models=("pd",), role="prefill", pairs_with=("x",))
     await stage.worker("d", models=("pd",), role="decode", pairs_with=("x",))
     await stage.submit(model="pd")
     await stage.submit(model="unserved", queue_timeout=60)
     await stage.session.cancel(await stage.submit(model="idle"))
+    await admin.list_as_retired(stage.session.bus, 2)
+    operator = Operator(stage.session, "test")
+    await operator.set("models", "name", {"to": {"m": 1}, "fallback": ["pd"], "overflow_after": 60})
+    await operator.set("prices", "m", {"input": 1, "output": 2})
+    await operator.update_tenant("default", {"weight": 2, "max_jobs": 100})
+    await stage.session.models()
+    await stage.session.submit(Request(CHAT, b"{}", "name"), JobOptions(requires=("nobody",)))
+    await worker.end(await stage.submit(), input_tokens=1, output_tokens=1)
     await worker.write(await stage.submit(), kind="crashed")
     job = submission(preemptible=True, session="s", idempotency_key="k")
     job = job._replace(spec=msgspec.structs.replace(job.spec, quota="q", quota_limit=1))
@@ -38,6 +47,7 @@ async def test_a_busy_shard_holds_what_the_schema_lists_and_nothing_else(rig, st
     )
     assert await worker.flush(job.job, (await worker.jobs())[job.job], 0, b"text", metadata) is None
     assert (await consumer.flush(shard, FlushParams(worker.id, "stale", 1), [], {b"": [b""]})).epoch
+    await stage.session.bus.announce(1)
 
     assert await unlisted(shard.pool, shard.prefix, check_types=True) == []
     names = [
@@ -69,7 +79,9 @@ async def test_a_repeated_key_call_counts_once(stage, monkeypatch):
 
     monkeypatch.setattr(link, "run", twice)
     await keys.create(ApiKey(name="a", tenant="t"))
-    assert [await keys.spend("a", 2) > 0 for _ in range(3)] == [False, False, True]
+    assert [(await keys.spend([("key", "a", 2)]))[0] for _ in range(3)] == [True, True, False]
+    assert (await keys.find(await keys.rotate("a", 60))).key.name == "a"
+    await keys.note_use("a")
     assert await unlisted(link, f"{stage.session.bus.prefix}{{keys}}:", GATEWAY_KEYS, check_types=True) == []
     await keys.revoke("a")
     assert await keys.all() == []

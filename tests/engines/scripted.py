@@ -14,6 +14,8 @@ from fabric.testing import Received
 from fabric.worker.engine.call import EngineCall
 
 SSE, JSON = "text/event-stream", "application/json"
+ASKS_USAGE = {"stream_options": {"include_usage": True}}
+"""What a worker adds to a streamed request."""
 DONE = b"data: [DONE]\n\n"
 CLOSE, HANG = object(), object()
 """Steps of a reply, beside bytes to write and seconds to wait."""

@@ -12,6 +12,7 @@ from fabric.jobs import Request
 from fabric.protocol import routes
 from fabric.worker.engine.engine import Engine
 from tests.engines.scripted import (
+    ASKS_USAGE,
     CLOSE,
     DONE,
     HANG,
@@ -220,7 +221,7 @@ async def test_a_jobs_headers_go_along_but_never_replace_the_engines(server, con
     engine = await connect(headers={"Authorization": "Bearer key", "X-Team": "é: a, b"})
     await attempt(engine, headers={"traceparent": "00-1", "authorization": "theirs", "Content-Length": "1"})
     [request] = server.requests
-    assert request.json == chat()
+    assert request.json == chat(**ASKS_USAGE)
     assert (
         request.headers.items()
         >= {"authorization": "Bearer key", "x-team": "é: a, b", "traceparent": "00-1"}.items()

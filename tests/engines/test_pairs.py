@@ -9,7 +9,7 @@ from fabric.errors import InvalidRequest
 from fabric.protocol import routes
 from fabric.testing import read
 from fabric.worker.engine.call import Leg
-from tests.engines.scripted import attempt, chat, document
+from tests.engines.scripted import ASKS_USAGE, attempt, chat, document
 from tests.support import free_port, until
 from tests.support.rig import Rig
 
@@ -246,6 +246,7 @@ async def test_vllms_legs_as_its_own_proxy_sends_them(server, engine):
     assert prefill.json == chat(
         stream=False, max_tokens=1, max_completion_tokens=1, zeta=1, kv_transfer_params=params
     )
+    body |= ASKS_USAGE
     assert (decode.json, without_blocks.json) == (body | {"kv_transfer_params": blocks}, body)
     assert (
         prefill.headers["x-request-id"]
@@ -261,4 +262,4 @@ async def test_sglangs_legs_are_identical_and_each_attempt_has_its_own_room(serv
     prefill, decode, later = (request.json for request in server.requests)
     assert prefill == decode
     assert prefill.pop("bootstrap_room") != later["bootstrap_room"]
-    assert prefill == chat(bootstrap_host="[fd00::1]", bootstrap_port=8998)
+    assert prefill == chat(bootstrap_host="[fd00::1]", bootstrap_port=8998, **ASKS_USAGE)

@@ -10,6 +10,7 @@ from fabric.protocol import routes
 from fabric.worker.engine.faults import EndAttempt
 from fabric.worker.resume.stitch import Repeat
 from tests.engines.scripted import (
+    ASKS_USAGE,
     CLOSE,
     DONE,
     HANG,
@@ -43,10 +44,10 @@ def text(words, finish=None, **more):
 async def test_a_chat_goes_on_as_one_answer(server, engine):
     server.replies.append(reply(REST.removesuffix(DONE), usage(12, 1), DONE))
     output = await attempt(engine, chat(zeta=1), delivered=HALF)
-    assert server.requests[0].json == chat(zeta=1, **FLAGS) | {
+    assert server.requests[0].json == chat(zeta=1, **FLAGS, **ASKS_USAGE) | {
         "messages": [*chat()["messages"], assistant("One two")]
     }
-    assert payloads(HALF + output.data) == payloads(says("One", " two", " three") + usage(10, 3))
+    assert payloads(HALF + output.data) == payloads(says("One", " two", " three"))
     assert (output.result.input_tokens, output.result.output_tokens) == (10, 3)
 
 
@@ -71,7 +72,7 @@ async def test_a_chat_goes_on_as_one_answer(server, engine):
 )
 async def test_token_limits_are_carried_over(server, connect, kind, given, sent):
     await attempt(await connect(kind, continuation="on"), chat(**given), delivered=HALF)
-    assert {k: v for k, v in server.requests[0].json.items() if k not in chat(**FLAGS)} == sent
+    assert {k: v for k, v in server.requests[0].json.items() if k not in chat(**FLAGS, **ASKS_USAGE)} == sent
 
 
 async def test_the_engines_running_count_is_preferred_to_counting_events(server, engine):
@@ -123,7 +124,7 @@ async def test_a_completion_goes_on_from_a_longer_prompt(server, engine, fields,
     body, delivered = {"model": "m", "prompt": "Go:", "stream": True}, echo + text(" a") + text(" b")
     server.replies.append(reply(text(" c", "stop"), DONE))
     output = await attempt(engine, body | fields, routes.COMPLETIONS, delivered=delivered)
-    assert server.requests[0].json == body | {"prompt": "Go: a b", "max_tokens": limit}
+    assert server.requests[0].json == body | ASKS_USAGE | {"prompt": "Go: a b", "max_tokens": limit}
     assert (output.kind, answer_in(output.data).text) == ("done", " c")
 
 
@@ -225,7 +226,7 @@ async def test_a_replay_may_cut_its_text_elsewhere(server, replayer):
         reply(says("O", "ne tw", "o th", "ree", id="second").removesuffix(DONE), usage(5, 4), DONE)
     )
     output = await attempt(replayer, GREEDY, delivered=HALF)
-    assert server.requests[0].json == GREEDY
+    assert server.requests[0].json == GREEDY | ASKS_USAGE
     assert payloads(HALF + output.data) == payloads(says("One", " two", " th", "ree") + usage(5, 4))
 
 

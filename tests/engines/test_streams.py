@@ -150,7 +150,8 @@ async def test_unheard_of_fields_pass_both_ways_to_the_byte(server, engine):
     stream += event({"choices": "unheard of"}) + chunk(finish="eos_token") + DONE
     server.replies.append(reply(stream))
     output = await run(engine, Request(routes.CHAT, body, "m", streamed=True))
-    assert (server.requests[0].body, output.data, output.kind) == (body, stream, "done")
+    sent = body[:-1] + b',"stream_options":{"include_usage":true}}'
+    assert (server.requests[0].body, output.data, output.kind) == (sent, stream, "done")
     assert (read(stream).reasoning, read(stream).finish_reason) == ("rs", "eos_token")
 
 

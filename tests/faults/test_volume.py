@@ -10,7 +10,7 @@ from fabric.bus.keys import new_job_id
 from fabric.bus.schema import FlushMetadata, Update
 from fabric.bus.shard import encode
 from tests.support import eventually
-from tests.support.stage import Stage, submission
+from tests.support.stage import submission
 
 pytestmark = [pytest.mark.standalone, pytest.mark.timeout(600)]
 
@@ -20,12 +20,6 @@ DONE = encode(FlushMetadata(kind="done"))
 
 def sizes(quick, long):
     return pytest.mark.parametrize("count", [quick, pytest.param(long, marks=pytest.mark.slow)])
-
-
-@pytest.fixture
-async def stage(rig):
-    async with Stage(rig.url) as stage:
-        yield stage
 
 
 async def submit_many(stage, count, **options):

@@ -38,8 +38,8 @@ def test_a_recorded_reply(web, engine, capture):
         call = web.post(request, headers | ONCE, path=capture.route)
 
         sent = engine.requests()[-1].json
-        sent.pop("return_token_ids", None)  # the worker's own addition, for resuming
-        assert sent == request
+        sent.pop("return_token_ids", None)  # the worker's own additions, for resuming and for usage
+        assert sent in (request, request | {"stream_options": {"include_usage": True}})
         assert (call.status, call.headers["Content-Type"]) == (capture.status, capture.content_type)
         if capture.name.startswith("died"):
             *seen, last = call.events

@@ -1,6 +1,7 @@
 """Keys, tenants and limits, with two gateways on one fabric."""
 
 import asyncio
+import functools
 import json
 
 import pytest
@@ -187,12 +188,13 @@ def test_requests_per_minute_are_counted_across_gateways(site, web, second, ann)
 
 async def test_a_spent_rate_comes_back_when_it_says(site):
     async with Session(site.rig.url) as caller:
-        keys = ApiKeys(caller.bus)
+        spend = functools.partial(ApiKeys(caller.bus).spend, [("key", "brief", 2)], window=0.2)
         for _ in range(3):
-            while not (wait := await keys.spend("brief", 2, window=0.2)):
-                pass
+            counted = True
+            while counted:
+                counted, [(_, wait)] = await spend()
             await asyncio.sleep(wait + 0.002)
-            assert await keys.spend("brief", 2, window=0.2) == 0
+            assert (await spend())[0]
 
 
 def test_concurrent_jobs_are_counted_across_gateways(site, web, second, engine, ann):

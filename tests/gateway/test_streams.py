@@ -45,6 +45,7 @@ WHOLE = {
 def test_an_awkward_stream_is_unchanged(web, engine, name):
     said = b"".join(WHOLE[name])
     request = streamed(n=2) if name == "choices that finish apart" else streamed()
+    request |= {"stream_options": {"include_usage": True}} if name == "usage alone" else {}
     engine.reply(*WHOLE[name], content_type=SSE, times=2)
     assert web.post(request, ONCE).body == said
 

@@ -164,3 +164,14 @@ def fixed_object():
     """A schema with one valid value, so that the test does not depend on the model's skill."""
     properties = {"text": {"type": "string", "enum": [COUNTING]}}
     return {"type": "object", "properties": properties, "required": ["text"], "additionalProperties": False}
+
+
+@pytest.mark.parametrize("fixture", ["vllm", "sglang", "reasoning_llama_server", "ollama"])
+async def test_a_stream_that_asks_for_no_usage_is_counted_exactly_and_shows_none(connect, fixture):
+    engine, _ = await connect(fixture)
+    body = {"model": "small", "messages": [{"role": "user", "content": PROMPT}], "max_tokens": 6} | SAMPLED
+    told = json.loads((await attempt(engine, body)).data)["usage"]
+    streamed = await attempt(engine, body | {"stream": True})
+    assert all(each["choices"] and not each.get("usage") for each in payloads(streamed.data))
+    counted = streamed.result.input_tokens, streamed.result.output_tokens
+    assert counted == (told["prompt_tokens"], told["completion_tokens"])

@@ -1,6 +1,6 @@
 #!lua flags=allow-oom
--- The models that the shard knows and, from shard 0, the other shards that workers have joined.
--- reply:  {{name, ModelRecord, ...}, {shard, ...}}
+-- The models that the shard knows and, from shard 0, the other shards and the version of the configuration.
+-- reply:  {{name, ModelRecord, ...}, {shard, ...}, {retired shard, ...}, version}
 local KEY = import 'schema'
 local call, guard, reply = import 'base'
 local now = import 'clock'
@@ -19,4 +19,5 @@ for i = 1, #stored, 2 do
     call('HDEL', KEY.models, stored[i])
   end
 end
-return reply({ models, call('SMEMBERS', KEY.shards) })
+local version = call('HGET', KEY.config, 'version') or ''
+return reply({ models, call('SMEMBERS', KEY.shards), call('SMEMBERS', KEY.retired_shards), version })

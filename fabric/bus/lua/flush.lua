@@ -54,6 +54,9 @@ local function store_metadata(job, metadata, reaches_end)
     state.resume, state.needs, state.trailer = metadata.resume, metadata.needs, metadata.trailer
   end
   if metadata.model then state.model = metadata.model end
+  if metadata.first_output and not state.first_output then
+    state.first_output, state.input_estimate = state.began + metadata.first_output, metadata.input_estimate
+  end
   if metadata.compact and state.compact and job.size == 0 then job.compact = min_version >= CONST.COMPACT_VERSION end
   for _, checkpoint in ipairs(metadata.checkpoints or {}) do
     call('HSET', job.key, string.format('checkpoint:%d', checkpoint.start), cjson.encode(checkpoint))
@@ -67,8 +70,9 @@ end
 local function store_output(job, at, head)
   local offset, data = tonumber(ARGV[at + CONST.Update.offset]), ARGV[at + CONST.Update.data]
   local token_ids, folds_to = ARGV[at + CONST.Update.token_ids], tonumber(ARGV[at + CONST.Update.folds_to])
-  if folds_to > 0 then return Output.store(job, folds_to, data, token_ids, true) end
-  Output.append(job, offset, data, token_ids, head)
+  local tokens = ARGV[at + CONST.Update.tokens]
+  if folds_to > 0 then return Output.store(job, folds_to, data, tokens, token_ids, true) end
+  Output.append(job, offset, data, tokens, token_ids, head)
   if job.compact then add_pair(readers, job.attempt, job.readers) end
 end
 
@@ -123,6 +127,7 @@ end
 
 local now, stamp = import 'clock'
 local commit = import 'dispatch'
+local Fallback = import 'fallback'
 local Journal = import 'journal'
 local Lifecycle = import 'lifecycle'
 local Quotas = import 'quotas'
@@ -152,9 +157,10 @@ local function end_attempt(job, result, data)
   update_stats(job, result)
   if result.kind == 'done' and result.prefill then return Lifecycle.end_prefill(job, data) end
   job.reporter = params.worker
+  local refused = result.verdict == 'final' and job.state.resume == 'restart'
   if result.kind == 'done' then
     Lifecycle.finish(job, 'done', '', '', result)
-  elseif result.kind == 'rejected' or result.verdict == 'final' and job.state.resume == 'restart' then
+  elseif result.kind == 'rejected' or refused and not (job.spec.fallback_pools and Fallback.choose(job)) then
     Lifecycle.finish(job, 'failed', 'engine_error', 'The request was refused: ' .. result.reason, result)
   elseif result.kind == 'interrupted' then
     Lifecycle.finish(job, 'failed', 'stream_interrupted', result.reason .. '. Send the request again.', result)

@@ -7,6 +7,7 @@ local CONST, KEY = import 'schema'
 local call, params, guard, reply = import 'base'
 local now = import 'clock'
 local dispatch, commit = import 'dispatch'
+local Fallback = import 'fallback'
 local Job = import 'jobs'
 local Lane = import 'lanes'
 local Lifecycle = import 'lifecycle'
@@ -33,15 +34,18 @@ local function join(job, id, spec)
 end
 
 local function accept(id, spec_json, spec, body)
+  local state = { phase = 'queued', submitted = now, attempts = 0, resume = 'restart', compact = spec.streamed }
+  state.callers = not spec.detached and { [id] = true } or nil
+  local readers = spec.detached and '' or params.inbox
+  local job = { id = id, key = KEY.job .. id, attempt = '', size = 0, readers = readers, spec = spec, state = state }
+  local fallback = spec.fallback_pools and not Fallback.is_served(spec.pool) and Fallback.choose(job)
+  if fallback then spec_json = Fallback.redirect(job, spec_json, fallback, 'had no worker in service') end
+
   local refusal = Quotas.refusal(spec)
   if refusal then return refusal end
   local uploaded = #body < spec.body_size
   if uploaded and call('STRLEN', KEY.body .. id) ~= spec.body_size then return 'needs_body' end
 
-  local state = { phase = 'queued', submitted = now, attempts = 0, resume = 'restart', compact = spec.streamed }
-  state.callers = not spec.detached and { [id] = true } or nil
-  local readers = spec.detached and '' or params.inbox
-  local job = { id = id, key = KEY.job .. id, attempt = '', size = 0, readers = readers, spec = spec, state = state }
   job.expires = 0 -- until it is fully stored, so that an error below leaves no half of a job
   Job.add(job)
   if call('ZADD', KEY.due, Lifecycle.deadline(job, now), id) == 0 then
@@ -56,9 +60,7 @@ local function accept(id, spec_json, spec, body)
   end
   if spec.idempotency_hash then call('SET', KEY.idempotency .. spec.idempotency_hash, id, 'PXAT', expiry) end
   if spec.quota then call('HINCRBY', KEY.quotas, spec.quota, 1) end
-  local opens_lane = not Lane.get(Lane.id(spec))
-  Lane.push(job)
-  if opens_lane then Quotas.charge_lane(Lane.id(spec), spec.tenant) end
+  if Lane.push(job) then Quotas.charge_lane(Lane.id(spec), spec.tenant) end
   Pool.count(spec.pool, 1, 0)
 
   -- With no job before it and a slot free there is nothing to choose, so it is assigned at once.
@@ -70,6 +72,7 @@ local function accept(id, spec_json, spec, body)
     Lifecycle.assign(job, slot, inline and { spec = spec_json, body = body })
   else
     Lane.wait(job)
+    if spec.fallback_pools then Fallback.watch(job) end
   end
   job.expires = nil
   Quotas.charge(job)

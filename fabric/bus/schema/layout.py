@@ -15,9 +15,11 @@ from fabric.bus.schema.records import (
     LaneRecord,
     ModelRecord,
     PoolRecord,
+    PreviousSecret,
     Spec,
     WorkerRecord,
 )
+from fabric.config import ModelName, Price, Tenant
 from fabric.fleet import Profile, ShardSettings
 from fabric.jobs import Checkpoint
 
@@ -88,6 +90,7 @@ _JOB_FIELDS = {
     ),
     "size": HashField("Bytes of output in its stream. For a compact job it is 0 once the job has ended"),
     "compact_size": HashField("That number, for a compact job: one whose output is in `compact_output`"),
+    "tokens": HashField("How many tokens of that output the current attempt wrote"),
     "readers": HashField("The inboxes that output is published to, with spaces between them"),
     "seen": HashField("When a reader was last heard from"),
     "head": HashField("The `Head` of the engine's reply, as MessagePack"),
@@ -105,6 +108,16 @@ SHARD_KEYS = {
     "shard": RedisKey("shard", "hash", "permanent", "The settings, and the sweep's state", _SHARD_FIELDS),
     "never": RedisKey("never", "string", "while used", "Never exists. See lua/lib/base.lua"),
     "shards": RedisKey("shards", "set", "permanent", "In shard 0 only: the numbers of the other shards"),
+    "retired_shards": RedisKey("retired", "set", "permanent",
+        "In shard 0 only: shards that were taken off that list. They may still hold usage and history"),
+    "config": RedisKey("config", "hash", "permanent", "In shard 0 only: the `FleetConfig`", {
+        "version": HashField("Random, and new with each change"),
+        "models:NAME": HashField("A model name", ModelName),
+        "tenants:NAME": HashField("A tenant's limits", Tenant),
+        "prices:MODEL": HashField("A model's prices", Price),
+    }),
+    "audit_log": RedisKey("audit", "zset", "permanent",
+        "In shard 0 only: the latest changes, each an `AuditEntry`, by stamp"),
     "models": RedisKey("models", "hash", "expires", "The models that workers have offered lately",
         {"NAME": HashField("One model", ModelRecord)}),
 
@@ -130,6 +143,16 @@ SHARD_KEYS = {
     "inbox_channel": RedisKey("inbox:INBOX", "channel", "while used",
         "To a reading client: MessagePack arrays of `Delivery`"),
 
+    # Jobs that have ended. A day is a UTC day, counted from 1970-01-01.
+    "history": RedisKey("history", "hash", "permanent", "The latest of them",
+        {"JOB": HashField("An `EndedJob`")}),
+    "history_order": RedisKey("history:order", "list", "permanent", "Their ids, the last to end first"),
+    "usage": RedisKey("usage:DAY", "hash", "expires", "A day's usage",
+        {"ROW": HashField("The field is [tenant, key, model] as MessagePack, and the value USAGE_COUNTS")}),
+    "spending": RedisKey("spending:DAY", "hash", "expires",
+        "What budgets count, in the month that starts on that day",
+        {"tenant:NAME": HashField("A SPENDING"), "key:NAME": HashField("A SPENDING")}),
+
     # Queues. A pool's id is `Spec.pool`, and a lane's is POOL:PRIORITY:TENANT.
     "lanes": RedisKey("lanes", "hash", "while used",
         "The lanes", {"LANE": HashField("One lane", LaneRecord)}),
@@ -139,6 +162,9 @@ SHARD_KEYS = {
         "The pool's lanes with unread entries, as turn + lane id, by negated priority"),
     "ahead": RedisKey("ahead:POOL", "zset", "while used",
         "The pool's jobs that were read but are not running, as stamp + job id, by negated priority"),
+    "fallback_groups": RedisKey("fallbacks", "set", "while used", "The ids of the groups below"),
+    "fallback_group": RedisKey("fallback:GROUP", "zset", "while used",
+        "Queued jobs with the same pool and fallbacks, by when each may overflow"),
     "turns": RedisKey("turns", "zset", "while used", "Tenants, by the stamp of their latest assignment"),
     "pools": RedisKey("pools", "hash", "while used",
         "The pools", {"POOL": HashField("One pool", PoolRecord)}),
@@ -184,9 +210,13 @@ GATEWAY_KEYS = {
         "salt": HashField("Written with the first key and never removed. It also means that keys are in use"),
         "key:DIGEST": HashField("The `ApiKey` whose secret has this SHA-256, as JSON"),
         "name:NAME": HashField("The digest of the key with this name"),
+        "previous:DIGEST": HashField("A secret that a rotation replaced", PreviousSecret),
+        "rotated:NAME": HashField("The digest of that secret"),
+        "used:NAME": HashField("When a gateway last accepted the key, in seconds, to within a minute"),
     }),
     "recent": RedisKey("recent:NAME", "list", "expires",
         "The times of a key's latest requests, newest first"),
+    "tenant_recent": RedisKey("tenant-recent:NAME", "list", "expires", "The same for a tenant"),
     "receipt": RedisKey("receipt:CALL", "string", "expires",
         "Says that a call was applied, so that repeating it after a lost reply changes nothing"),
 }

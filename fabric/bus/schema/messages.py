@@ -26,9 +26,9 @@ INLINE = 64 << 10
 REFUSED = -1
 """In place of a size, in the reply to a flush: the attempt may no longer write."""
 
-JOURNAL_RECORD = struct.Struct("<20sQHII")
-"""What starts a record of a journal: its attempt, its offset, and the sizes of its base, its deltas and its
-token ids. The deltas and the ids follow. See ../journal.py."""
+JOURNAL_RECORD = struct.Struct("<20sQIHII")
+"""What starts a record of a journal: its attempt, its offset, the attempt's tokens up to its end, and the
+sizes of its base, its deltas and its token ids. The deltas and the ids follow. See ../journal.py."""
 
 JOURNAL_DELTA = struct.Struct("<HHH")
 """What starts a delta: the sizes of the shared prefix, of the shared suffix, and of the bytes between."""
@@ -44,6 +44,7 @@ Admission = Literal[
     "accepted", "joined", "clash", "error", "needs_body",
     "over_quota", "quota_bytes", "too_large_for_quota",
     "lane_full", "too_many_lanes", "tenant_lanes",
+    "tenant_max_jobs", "tenant_max_bytes", "too_large_for_tenant",
     "shard_jobs", "tenant_jobs",
     "shard_bytes", "tenant_bytes", "too_large_for_shard",
 ]  # fmt: skip
@@ -151,6 +152,9 @@ class FlushMetadata(Struct, omit_defaults=True, rename=STORED_NAMES):
     needs: Needs = ()
     model: ModelIdentity | None = None
     """Sent with the job's first output."""
+    first_output: int | None = None
+    """With an attempt's first token: the milliseconds that it took, and a guess at the prompt's tokens."""
+    input_estimate: int = 0
     checkpoints: tuple[Checkpoint, ...] = ()
     response: tuple[str, str] | None = None
     """The id under which the engine keeps a Responses reply, and the engine's own id."""
@@ -164,6 +168,7 @@ class FlushMetadata(Struct, omit_defaults=True, rename=STORED_NAMES):
     """With the rest, the `AttemptResult`, if the attempt has ended."""
     reason: str | None = None
     input_tokens: int = 0
+    cached_tokens: int = 0
     output_tokens: int = 0
     retry_after: float = 0
     """The seconds that the engine asked to be left alone."""
@@ -184,6 +189,8 @@ class Update(NamedTuple):
     upstream_error: bytes = b""
     folds_to: int = 0
     """For output that readers have had from the journal: where it ends. `data` is then compressed."""
+    tokens: int = 0
+    """How many the attempt has written, up to the end of this update."""
 
 
 class FlushParams(Struct, omit_defaults=True):

@@ -1,9 +1,11 @@
-"""The JSON records in Redis. Times are whole milliseconds on Redis's clock, unless a field says otherwise.
+"""The records in Redis, which are JSON unless they say otherwise. Times are whole milliseconds on Redis's
+clock, unless a field says otherwise.
 
 A stamp is a time in microseconds, as 16 digits, that is unique in its shard. Lua writes all but `Spec`,
 and leaves out a field that is None.
 """
 
+import struct
 from typing import Any
 
 from msgspec import Struct
@@ -31,7 +33,7 @@ msgspec renames them in Python, and the linker in Lua, so neither costs anything
 
 
 class Spec(Struct, frozen=True, kw_only=True, omit_defaults=True, rename=STORED_NAMES):
-    """All that is fixed about a job, except its body."""
+    """All that is fixed about a job, except its body. Only a fallback changes `pool` and `model`."""
 
     pool: str
     """The JSON array of its model, its route and what it requires."""
@@ -78,6 +80,17 @@ class Spec(Struct, frozen=True, kw_only=True, omit_defaults=True, rename=STORED_
     """The bytes that the quota's jobs may hold, finished ones included."""
     label: str = ""
     """Opaque text from the submitter."""
+    key: str | None = None
+    """The name of the gateway key that it came with."""
+    name: str | None = None
+    """The model name that it asked for, if `model` is behind one."""
+    fallback_pools: tuple[str, ...] = ()
+    """If it has fallbacks: the pools of all the models that may answer, in order."""
+    overflow_after: int | None = None
+    weight: int | None = None
+    """This and the next two are its tenant's weight, `max_jobs` and `max_bytes`."""
+    tenant_jobs: int | None = None
+    tenant_bytes: int | None = None
 
     def request(self, body: bytes) -> Request:
         return Request(self.route, body, self.model, self.streamed, self.content_type, self.headers)
@@ -94,7 +107,11 @@ class JobProgress(Struct, frozen=True, kw_only=True, rename=STORED_NAMES):
     """When it was first assigned. Cleared if that attempt never reached an engine."""
     began: int | None = None
     """When its latest attempt was assigned."""
+    first_output: int | None = None
+    """When a streamed job's engine sent its first token."""
     ended: int | None = None
+    fell_back: str | None = None
+    """Why it last left a model for a fallback."""
     worker_name: str | None = None
     """The worker that has it, or had it last."""
     code: str | None = None
@@ -162,6 +179,19 @@ class JobState(JobProgress, frozen=True, kw_only=True):
     """How often an engine went away while running it."""
     suspect: bool = False
     """Whether that happened twice or more, so that the job may be the cause."""
+
+    # Fallback
+    fallback_group: str | None = None
+    """While it is queued and could fall back, the id of its group. See lua/lib/fallback.lua."""
+    failed_pools: dict[str, bool] | None = None
+    """The pools in which it used up its attempts."""
+    earlier_attempts: int = 0
+    """How many of `attempts` were in other pools."""
+
+    # Usage, for when the engine does not tell it
+    earlier_tokens: int = 0
+    """What the attempts before this one wrote."""
+    input_estimate: int | None = None
 
     # Preemption
     yields: int = 0
@@ -263,6 +293,10 @@ class LaneRecord(Struct, kw_only=True):
     """The id of the last entry that was read."""
     turn: str | None = None
     """While it has unread entries, the stamp that it is sorted by in its pool's order."""
+    weight: int | None = None
+    """Its tenant's, as of its latest job."""
+    turn_used: int = 0
+    """How many jobs it has had in this turn, which is `weight` jobs long."""
 
 
 class Charge(Struct, kw_only=True):
@@ -290,3 +324,75 @@ class ModelRecord(Struct):
     """When a worker last offered the model."""
     routes: dict[str, bool]
     """The routes that any worker has offered it on."""
+
+
+class EndedJob(Struct, array_like=True, gc=False):
+    """A job in the history, as MessagePack. The fields are those of `JobStatus`, in milliseconds."""
+
+    state: State
+    code: str | None
+    reason: str | None
+    tenant: str
+    key: str | None
+    name: str | None
+    model: str
+    fell_back: str | None
+    route: str
+    requires: tuple[str, ...] | None
+    priority: int
+    detached: bool | None
+    streamed: bool | None
+    submitted: int
+    started: int | None
+    began: int | None
+    first_output: int | None
+    ended: int
+    attempts: int
+    worker: str | None
+    setbacks: tuple[FailedAttempt, ...] | None
+    input_tokens: int
+    cached_tokens: int
+    output_tokens: int
+    estimated: bool
+
+
+class AuditEntry(Struct, kw_only=True, omit_defaults=True):
+    """One change to a key, a tenant, a model name, a price or a worker."""
+
+    id: str
+    """Random, so that equal changes stay apart."""
+    who: str
+    action: str
+    kind: str
+    name: str
+    changes: dict[str, tuple[Any, Any]] = {}
+    """By setting: its value before and after."""
+
+
+class PreviousSecret(Struct):
+    """A key's secret from before a rotation."""
+
+    successor: str
+    """The digest of the key's current secret."""
+    until: float
+    """In seconds, on the clock of whoever rotated it."""
+
+
+USAGE_COUNTS = struct.Struct("<QQQQQ")
+"""A row of usage: requests; input, cached and output tokens; and requests whose tokens are estimates."""
+
+SPENDING = struct.Struct("<QQQQQQQQQ")
+"""A tenant's or a key's tokens: this month's, and that day's; the number of the slot that it last spent in;
+and the tokens of that slot and of each of the five before it."""
+
+SPENDING_SLOT = 10
+"""In seconds, so that six slots are a minute."""
+
+USAGE_DAYS = 430
+"""For how long a day's usage is kept: over 14 months."""
+
+MAX_USAGE_ROWS, MAX_SPENDERS = 20_000, 100_000
+"""For one day and one month of a shard. A program with a Redis login can make up tenants without end."""
+
+OTHERS = "(others)"
+"""The tenant, key and model of the row that takes what has no room."""

@@ -15,8 +15,9 @@ from fabric.gateway.auth import GRANT, Authenticator, Grant
 from fabric.gateway.keepalive import KeepAlive
 from fabric.gateway.limits import Reservation, TenantLimits
 from fabric.gateway.monitor import JobLabels, Monitor
+from fabric.gateway.rate_limits import RateLimits
 from fabric.gateway.relay import END, Relay, ResumableRelay
-from fabric.gateway.responses import job_headers, json_response
+from fabric.gateway.responses import RATE_LIMIT_HEADERS, job_headers, json_response
 from fabric.gateway.routes.jobs import follow
 from fabric.gateway.routes.models import ModelRoutes
 from fabric.gateway.sockets import url_of
@@ -41,6 +42,7 @@ class InferenceRoutes:
         self._session = session
         self._auth = auth
         self._limits = limits
+        self._rate_limits = RateLimits(session)
         self._keep_alive = keep_alive
         self._models = models
         self._pipelines = pipelines
@@ -91,7 +93,7 @@ class InferenceRoutes:
         model = await self._models.resolve(grant, job)
         if model != job.model:
             job = msgspec.structs.replace(job, model=model)
-        await self._auth.check_rate(grant)
+        await self._rate_limits.check(request, grant, options.tenant)
         return job, JobLabels(model, options.tenant, began)
 
     async def _submit_detached(
@@ -127,6 +129,7 @@ def _accepted(request: web.Request, job_id: str, ticket: str) -> web.Response:
     stream_url = f"{_origin(request)}{path}/stream?ticket={ticket}"
     response = json_response({"id": job_id, "stream_url": stream_url}, 202)
     response.headers.update(job_headers(job_id) | {"Location": path, "Preference-Applied": "respond-async"})
+    response.headers.update(request.get(RATE_LIMIT_HEADERS, {}))
     return response
 
 

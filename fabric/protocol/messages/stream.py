@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from fabric.protocol.json import Json, as_object, as_string
 from fabric.protocol.stream import BaseEventStream, Channel, new_id
 from fabric.protocol.translation import EventKind
-from fabric.protocol.usage import cached_tokens, reasoning_tokens
+from fabric.protocol.usage import reasoning_tokens
 
 _BLOCK_KINDS: dict[str, EventKind] = {"text": "text", "thinking": "reasoning", "tool_use": "call"}
 
@@ -153,7 +153,7 @@ class MessagesStream(BaseEventStream):
     def _usage_json(self) -> Json:
         """Every count is given, because a client keeps the value from `message_start` for any left out."""
         inputs, outputs = self.usage
-        cached = min(cached_tokens(self._usage), inputs)
+        cached = min(self.cached_tokens, inputs)
         usage: Json = {
             "input_tokens": inputs - cached,
             "cache_read_input_tokens": cached,

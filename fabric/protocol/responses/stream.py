@@ -19,7 +19,7 @@ from fabric.protocol.responses.items import (
 from fabric.protocol.responses.request import qualified_name
 from fabric.protocol.stream import BaseEventStream, Channel, new_id
 from fabric.protocol.translation import EventKind
-from fabric.protocol.usage import cached_tokens, reasoning_tokens
+from fabric.protocol.usage import reasoning_tokens
 
 _BY_DELTA_EVENT = {f"{part.events}.delta": part for part in PART_TYPES}
 _BY_NAME = {part.name: part for part in PART_TYPES}
@@ -265,7 +265,7 @@ class ResponsesStream(BaseEventStream):
 
     def _usage_json(self) -> Json:
         inputs, outputs = self.usage
-        cached = min(cached_tokens(self._usage), inputs)
+        cached = min(self.cached_tokens, inputs)
         return {
             "input_tokens": inputs,
             "input_tokens_details": {"cached_tokens": cached, "cache_write_tokens": 0},

@@ -15,6 +15,8 @@ class EngineCall(Struct, kw_only=True):
     request: Request
     engine_model: str
     """The engine's name for `request.model`."""
+    name: str | None = None
+    """The model name that the body has in its place, if any."""
     delivered: Delivered = Delivered()
     hold: bool | None = None
     """The job option of that name."""

@@ -9,6 +9,7 @@ import msgspec
 from fabric.fleet import Continuation, ResumeSupport
 from fabric.jobs import AttemptResult, Needs
 from fabric.protocol import sse
+from fabric.protocol.body import edit
 from fabric.protocol.chat import ChatChunk, parse_chunk
 from fabric.protocol.json import dumps, loads
 from fabric.protocol.template import EventTemplate
@@ -50,7 +51,10 @@ _HOLD_NOTHING = HoldPolicy(False)
 
 
 class ChatStreamReader(EventReader):
-    """With a `stitcher`, the reply is the rest of an answer that `progress` has followed so far."""
+    """With a `stitcher`, the reply is the rest of an answer that `progress` has followed so far.
+
+    `hides_usage` says that the worker asked for usage, and the caller did not.
+    """
 
     def __init__(
         self,
@@ -60,10 +64,11 @@ class ChatStreamReader(EventReader):
         hold: HoldPolicy = _HOLD_NOTHING,
         stitcher: Stitcher | None = None,
         token_ids: TokenIdLog | None = None,
+        hides_usage: bool = False,
     ) -> None:
         super().__init__()
         self._output, self._progress, self._stitcher, self._token_ids = output, progress, stitcher, token_ids
-        self._hold, self._holding = hold, False
+        self._hold, self._holding, self._hides_usage = hold, False, hides_usage
         self._done = b""
         # Most events are the last one with other text. They are recognised by that, and not parsed.
         self._template: EventTemplate | None = None
@@ -115,6 +120,15 @@ class ChatStreamReader(EventReader):
             tokens = progress.add(chunk, payload)
         if tokens or self.last_output:
             self.last_output = monotonic()
+        return self._emit_chunk(event, chunk, tokens)
+
+    def _emit_chunk(self, event: bytes, chunk: ChatChunk, tokens: int) -> bool:
+        if chunk.usage and self._hides_usage:
+            if not chunk.choices:
+                return False
+            # Ollama's zeros come from asking. A server that puts real counts beside a choice does so unasked.
+            if not chunk.usage.completion_tokens:
+                event = sse.encode(edit(sse.payload(event) or b"", {}, drop=("usage",)))
         return self._emit(event, tokens)
 
     def conclude(self, fault: AttemptResult | None) -> AttemptResult:
@@ -145,7 +159,8 @@ class ChatStreamReader(EventReader):
             self.last_output = monotonic()
         if stitched:
             payload = dumps(stitched)
-            self._emit(sse.encode(payload), self._progress.add(parse_chunk(payload), payload))
+            chunk = parse_chunk(payload)
+            self._emit_chunk(sse.encode(payload), chunk, self._progress.add(chunk, payload))
         if stitcher.stopped:
             raise faults.EndAttempt(AttemptResult("done"))
         return False
@@ -189,4 +204,9 @@ class ChatStreamReader(EventReader):
 def finish_answer(output: OutputBuffer, progress: ChatProgress) -> AttemptResult:
     """Ends a finished answer, with whatever its engine did not live to send."""
     output.close(progress.trailer())
-    return AttemptResult("done", input_tokens=progress.input_tokens, output_tokens=progress.tokens)
+    return AttemptResult(
+        "done",
+        input_tokens=progress.input_tokens,
+        cached_tokens=progress.cached_tokens,
+        output_tokens=progress.tokens,
+    )

@@ -14,7 +14,7 @@ from fabric.worker.engine.exchange import EngineExchange, EngineLimits
 from fabric.worker.engine.http import HttpPool
 from fabric.worker.engine.pages import Pages
 from fabric.worker.engine.pairing import Leg
-from fabric.worker.engine.providers import Provider
+from fabric.worker.engine.providers import SERVICE, Provider
 from fabric.worker.engine.readers import BodyReader
 
 _TOOL_CALL_PATIENCE = 10  # token timeouts, for an engine that is silent while it writes a tool call
@@ -31,11 +31,18 @@ class EngineClient:
         self.exchanges: set[EngineExchange] = set()
         """The requests that are open."""
         self.last_success = 0.0
+        self.refuses_usage = False
+        """Whether it has refused a request for `stream_options`, and then served it without."""
         self._limits = limits
 
     @property
     def provider(self) -> Provider:
         return self.discovery.description.provider
+
+    @property
+    def tells_usage(self) -> bool:
+        """Whether a stream may ask it for usage on the fabric's own behalf."""
+        return not self.refuses_usage and self.provider is not SERVICE
 
     async def send(
         self,

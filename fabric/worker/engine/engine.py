@@ -125,7 +125,7 @@ class Engine:
         """One attempt. Cancelling it closes the connection, which stops the engine."""
         request, description = call.request, self._discovery.description
         name = description.model(call.engine_model).request_name or call.engine_model
-        body = description.provider.request_body(request.route, with_model(request, name))
+        body = description.provider.request_body(request.route, with_model(request, name, call.name))
         if body is not request.body:
             call = replace(call, request=replace(request, body=body))
         if (
@@ -193,21 +193,23 @@ class Engine:
                 self._missing_routes[request.route] = self._discovery.restarts
         return result
 
-    async def _send(self, call: EngineCall, sink: Sink) -> AttemptResult:
+    async def _send(self, call: EngineCall, sink: Sink, *, may_ask_usage: bool = True) -> AttemptResult:
         request, route = call.request, call.request.route
         output = OutputBuffer(sink, streamed=request.streamed and not call.prefills)
-        progress, hold, ids = None, HoldPolicy(call.hold), None
+        progress, hold, ids, asks_usage = None, HoldPolicy(call.hold), None, None
         if request.streamed and route in _CHAT_ROUTES:
             params, probes = RequestParams.read(route, request.body), self._probes_for(call)
             progress = ChatProgress(params, request.body)
             if call.hold:
                 await probes.prefix_style(route)
                 hold = HoldPolicy(call.hold, route, probes)
+            provider, added = self._client.provider, dict[str, object]()
+            if may_ask_usage and self._client.tells_usage and not provider.sends_timings:
+                added |= (asks_usage := params.usage_request) or {}
             if params.continuable and not params.echo and probes.known("token_ids") == "yes":
-                request = replace(
-                    request, body=append(request.body, self._client.provider.token_id_fields or {})
-                )
+                added |= provider.token_id_fields or {}
                 ids = TokenIdLog(hide=not params.wants_token_ids)
+            request = replace(request, body=append(request.body, added))
 
         def choose_reader(head: Head) -> BodyReader:
             output.head, events = head, sse.is_stream(head.content_type)
@@ -215,7 +217,9 @@ class Engine:
                 return PrefillReader(output)
             if events and route in _CHAT_ROUTES:
                 so_far = progress or ChatProgress(RequestParams.read(route, request.body), request.body)
-                return ChatStreamReader(output, so_far, hold=hold, token_ids=ids)
+                return ChatStreamReader(
+                    output, so_far, hold=hold, token_ids=ids, hides_usage=bool(asks_usage)
+                )
             if events and (translation := api_for(route).translation):
                 parsed = {} if has_many_items(request.body) else loads_object(request.body)
                 writer = TypedWriter(output, translation, parsed, call.hold)
@@ -225,7 +229,11 @@ class Engine:
                 return RawReader(output, hold=bool(call.hold))
             return UnaryReader(output, route)
 
-        return await self._client.send(request, choose_reader, leg=call.leg, at_most_once=call.at_most_once)
+        result = await self._client.send(request, choose_reader, leg=call.leg, at_most_once=call.at_most_once)
+        if asks_usage and not call.leg and not output.written and _refuses_stream_options(result):
+            result = await self._send(call, sink, may_ask_usage=False)
+            self._client.refuses_usage |= result.kind == "done"
+        return result
 
     async def _confirm_missing(self, call: EngineCall) -> bool:
         """A 404 may also be about `previous_response_id`. With no prompt, a real route answers 400."""
@@ -298,6 +306,12 @@ def _asks_for_json(body: bytes, translation: Translation) -> bool:
         return bool(translation.chat_request(loads_object(body)).get("response_format"))
     except Untranslatable:
         return False
+
+
+def _refuses_stream_options(result: AttemptResult) -> bool:
+    """Some hosted APIs refuse a field that they do not know."""
+    error = result.upstream_error
+    return error is not None and result.kind == "rejected" and b"stream_options" in error.body
 
 
 def _lacks_route(result: AttemptResult) -> bool:

@@ -90,7 +90,12 @@ class TypedWriter:
     def finish(self) -> AttemptResult:
         self._output.close()
         input_tokens, output_tokens = self.stream.usage
-        return AttemptResult("done", input_tokens=input_tokens, output_tokens=output_tokens or self.tokens)
+        return AttemptResult(
+            "done",
+            input_tokens=input_tokens,
+            cached_tokens=self.stream.cached_tokens,
+            output_tokens=output_tokens or self.tokens,
+        )
 
     def finish_translation(self) -> AttemptResult:
         """Ends a stream whose chat chunks have all been translated."""

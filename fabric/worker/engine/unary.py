@@ -10,7 +10,7 @@ from fabric.jobs import AttemptResult, Head, UpstreamError
 from fabric.protocol import routes, sse
 from fabric.protocol.json import dumps, loads, loads_object
 from fabric.protocol.params import MAX_RESPONSE_ID
-from fabric.protocol.usage import token_counts
+from fabric.protocol.usage import cached_tokens, token_counts
 from fabric.worker.engine import faults
 from fabric.worker.engine.output import OutputBuffer
 from fabric.worker.engine.providers import ABORT_REASONS
@@ -91,15 +91,19 @@ class UnaryReader(_CollectingReader):
         if fault:
             return fault
         body = bytes(self._body)
-        inputs, outputs = self._check(body)
+        usage = self._check(body)
+        inputs, outputs = token_counts(usage)
         self._output.close(body, tokens=outputs)
-        return AttemptResult("done", input_tokens=inputs, output_tokens=outputs)
+        return AttemptResult(
+            "done", input_tokens=inputs, cached_tokens=cached_tokens(usage), output_tokens=outputs
+        )
 
-    def _check(self, body: bytes) -> tuple[int, int]:
+    def _check(self, body: bytes) -> object:
+        """Returns the reply's `usage`."""
         route, content_type = self._route, self._output.head.content_type
         binary_vectors = route == routes.EMBEDDINGS and body and "octet-stream" in content_type
         if route not in routes.JSON_REPLIES or binary_vectors:
-            return 0, 0
+            return None
         reply = _summary(body, content_type)
         if route in (routes.CHAT, routes.COMPLETIONS):
             if not reply.choices or not all(choice.finish_reason for choice in reply.choices):
@@ -108,7 +112,7 @@ class UnaryReader(_CollectingReader):
             raise faults.failure("The engine's reply has an empty embedding")
         elif route == routes.RESPONSES and isinstance(reply.id, str):
             self._output.sink.response_id = reply.id[:MAX_RESPONSE_ID]
-        return token_counts(reply.usage)
+        return reply.usage
 
 
 class PrefillReader(_CollectingReader):

@@ -7,6 +7,7 @@ from fabric.protocol import sse
 from fabric.protocol.chat import ChatChoice, ChatChunk
 from fabric.protocol.json import Json, dumps, loads
 from fabric.protocol.params import RequestParams, has_media
+from fabric.protocol.usage import usage_in_timings
 
 REASONING_FIELDS = ("reasoning_content", "reasoning")
 TEXT_FIELDS = (*REASONING_FIELDS, "refusal", "content")
@@ -65,7 +66,7 @@ class ChatProgress:
         """The names under which the reader gets reasoning. Engines differ, and some send both."""
         self.tokens = 0
         """The engine's running count where it gives one, and otherwise one for each event with output."""
-        self.input_tokens = 0
+        self.input_tokens = self.cached_tokens = 0
         self.calls_tools = False
         self.closed = False
         """Whether `[DONE]` has been seen."""
@@ -109,10 +110,11 @@ class ChatProgress:
             self._first = payload
         events = sum(map(self._add_choice, choices))
         self.tokens += events
-        if (usage := chunk.usage) and usage.completion_tokens:  # Ollama puts zeros on every chunk
+        usage = chunk.usage or (usage_in_timings(chunk.timings) if chunk.timings and self.ended else None)
+        if usage and usage.completion_tokens:  # Ollama puts zeros on every chunk
             self.tokens = usage.completion_tokens
-            self.input_tokens = usage.prompt_tokens or 0
-            self._has_usage = not self.open
+            self.input_tokens, self.cached_tokens = usage.prompt_tokens or 0, usage.cached_tokens or 0
+            self._has_usage = bool(chunk.usage) and not self.open
         if events or self.ended or self.resume != "restart":
             self.assess()
         return events

@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 from fabric.jobs import AttemptResult, Delivered, Head
 from fabric.protocol import routes, sse
+from fabric.protocol.body import append
 from fabric.protocol.chat import parse_chunk
 from fabric.protocol.json import dumps, loads_object
 from fabric.protocol.params import RequestParams, json_schema
@@ -175,15 +176,19 @@ class Resumer:
             else HoldPolicy(False)
         )
 
+        asks_usage = progress.params.usage_request if self._client.tells_usage else None
+
         def choose_reader(head: Head) -> BodyReader:
             output.head = head
             if call.prefills:
                 return PrefillReader(output)
             if not sse.is_stream(head.content_type):
                 raise faults.failure("The engine did not stream the rest of the answer")
-            return ChatStreamReader(output, progress, hold=hold, stitcher=stitcher, token_ids=ids)
+            return ChatStreamReader(
+                output, progress, hold=hold, stitcher=stitcher, token_ids=ids, hides_usage=bool(asks_usage)
+            )
 
-        request = replace(self._request, body=body)
+        request = replace(self._request, body=append(body, asks_usage or {}))
         return await self._client.send(request, choose_reader, leg=call.leg, already_output=already_output)
 
     def _finish(self, progress: ChatProgress) -> AttemptResult:

@@ -2,6 +2,7 @@
 -- dispatcher, so no job waits while a slot that suits it is free.
 local KEY = import 'schema'
 local call, report, guard, BATCH = import 'base'
+local History = import 'history'
 local Job = import 'jobs'
 local Lane = import 'lanes'
 local Lifecycle = import 'lifecycle'
@@ -9,6 +10,7 @@ local Placement = import 'placement'
 local Pool = import 'pools'
 local Preemption = import 'preemption'
 local Publisher = import 'publisher'
+local Usage = import 'usage'
 local Worker, woken, tokenizes = import 'workers'
 
 -- A pool's head is its next job, as { job, turn }. Priority goes first, then jobs that are ahead
@@ -113,6 +115,8 @@ local function commit()
   Lane.write()
   Pool.write(Pool.index)
   Worker.write()
+  guard(nil, Usage.write)
+  guard(nil, History.write)
   Publisher.send()
   return unfinished
 end

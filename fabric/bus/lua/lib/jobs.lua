@@ -1,6 +1,6 @@
 -- Reads and writes jobs' hashes. A job is read at most once per call, and written back by `Job.write`.
 --
--- In Lua a job is { id, key, attempt, size, readers, compact }, plus `spec` and `state` once `Job.get`
+-- In Lua a job is { id, key, attempt, size, tokens, readers, compact }, plus `spec` and `state` once `Job.get`
 -- has decoded them. Three more fields last only for the call:
 --   discarded  its output was dropped, so what the journal has of it is not wanted either
 --   expires    when its keys are to expire; 0 deletes them
@@ -13,11 +13,11 @@ local jobs, unsaved = {}, {}
 
 local function load(id, ...)
   local key = KEY.job .. id
-  local fields = call('HMGET', key, 'attempt', 'size', 'compact_size', 'readers', ...)
-  local attempt, size, compact_size, readers, spec, state = unpack(fields)
+  local fields = call('HMGET', key, 'attempt', 'size', 'compact_size', 'tokens', 'readers', ...)
+  local attempt, size, compact_size, tokens, readers, spec, state = unpack(fields)
   jobs[id] = attempt and {
     id = id, key = key, attempt = attempt, size = tonumber(compact_size or size), readers = readers,
-    compact = compact_size and true,
+    compact = compact_size and true, tokens = tokens or '0',
   }
   return jobs[id], spec, state
 end

@@ -25,7 +25,7 @@ local function index_of(worker)
     for i = 2, #entry[2], 2 do
       local packed, at = entry[2][i], 1
       while at <= #packed do
-        local attempt, _, _, deltas_size, ids_size, after = struct.unpack(CONST.JOURNAL_RECORD, packed, at)
+        local attempt, _, _, _, deltas_size, ids_size, after = struct.unpack(CONST.JOURNAL_RECORD, packed, at)
         local found = index[attempt] or {}
         index[attempt], found[#found + 1], found[#found + 2] = found, packed, at
         at = after + deltas_size + ids_size
@@ -39,11 +39,12 @@ end
 -- Appends to a running job's stream whatever of its output is only in the journal.
 function Journal.fold(job)
   local found = index_of(Job.get(job.id).state.worker)[job.attempt] or {}
-  local writes, token_ids, size = {}, {}, job.size
+  local writes, token_ids, size, tokens = {}, {}, job.size, 0
   local write, write_end = '', nil -- the latest write, which is the base of the next delta
   for i = 1, #found, 2 do
     local packed = found[i]
-    local _, offset, base_size, deltas_size, ids_size, at = struct.unpack(CONST.JOURNAL_RECORD, packed, found[i + 1])
+    local _, offset, count, base_size, deltas_size, ids_size, at =
+      struct.unpack(CONST.JOURNAL_RECORD, packed, found[i + 1])
     if base_size == 0 then write, write_end = '', offset end
     local deltas_end, size_before = at + deltas_size, size
     local has_base = write_end == offset -- false if Redis has lost the record before this one
@@ -54,9 +55,32 @@ function Journal.fold(job)
       if write_end == size then writes[#writes + 1], size = write, size + #write end
       write_end = write_end + #write
     end
-    if size > size_before then token_ids[#token_ids + 1] = string.sub(packed, deltas_end, deltas_end + ids_size - 1) end
+    if size > size_before then
+      token_ids[#token_ids + 1], tokens = string.sub(packed, deltas_end, deltas_end + ids_size - 1), count
+    end
   end
-  Output.store(job, size, table.concat(writes), table.concat(token_ids))
+  Output.store(job, size, table.concat(writes), string.format('%d', tokens), table.concat(token_ids))
+end
+
+-- How many tokens a running job's attempt has written. Its newest record tells, so this costs far less than a fold.
+function Journal.tokens(job)
+  local PAGE, key, before = 4, KEY.journal .. job.state.worker, '+'
+  repeat
+    local entries = call('XREVRANGE', key, before, '-', 'COUNT', PAGE)
+    for _, entry in ipairs(entries) do
+      for i = 2, #entry[2], 2 do
+        local packed = entry[2][i]
+        local at = string.find(packed, job.attempt, 1, true) and 1 or math.huge
+        while at <= #packed do
+          local attempt, _, tokens, _, deltas_size, ids_size, after = struct.unpack(CONST.JOURNAL_RECORD, packed, at)
+          if attempt == job.attempt then return math.max(tokens, job.tokens) end
+          at = after + deltas_size + ids_size
+        end
+      end
+      before = '(' .. entry[1]
+    end
+  until #entries < PAGE
+  return job.tokens
 end
 
 return Journal

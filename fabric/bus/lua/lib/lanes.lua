@@ -36,18 +36,19 @@ local function count_unread(job, change)
   return lane
 end
 
--- Appends a new job. The caller must then assign it or call `Lane.wait`.
+-- Appends a new job, and returns whether that opened its lane. The caller must then assign it or call `Lane.wait`.
 function Lane.push(job)
   local id, spec = Lane.id(job.spec), job.spec
-  local stream = KEY.lane .. id
-  if not Lane.get(id) then
+  local stream, opens = KEY.lane .. id, not Lane.get(id)
+  if opens then
     call('XGROUP', 'CREATE', stream, GROUP, '0', 'MKSTREAM')
     call('HSET', KEY.lanes, id, '{}') -- so that it counts toward max_lanes for the rest of this call
     local priority = string.format('%.0f', spec.priority) -- cjson would round a number to 14 digits
     Lane.put(id, { tenant = spec.tenant, priority = priority, unread = 0, read = '0-0' })
   end
   job.state.entry, job.state.age, job.state.unread = call('XADD', stream, '*', 'job', job.id), stamp(), true
-  count_unread(job, 1)
+  count_unread(job, 1).weight = spec.weight
+  return opens
 end
 
 -- The stamp of the tenant's latest assignment, if it is remembered.
@@ -89,10 +90,16 @@ function Lane.put_ahead(job)
   call('ZADD', KEY.ahead .. job.spec.pool, -job.spec.priority, state.ahead .. job.id)
 end
 
--- Gives the job's entry to a worker, which uses up its tenant's turn.
+-- Gives the job's entry to a worker, which uses up its tenant's turn. With a weight, a turn is that many jobs.
 function Lane.assign(job, worker)
   leave_ahead(job)
   claim(job, worker)
+  local lane = job.spec.weight and Lane.get(Lane.id(job.spec))
+  if lane and lane.weight then
+    lane.turn_used = ((lane.turn_used or 0) + 1) % lane.weight
+    Lane.put(Lane.id(job.spec), lane)
+    if lane.turn_used > 0 then return end
+  end
   call('ZADD', KEY.turns, stamp(), job.spec.tenant)
 end
 
@@ -132,12 +139,13 @@ local function front_lanes(pool)
 end
 
 local function started(id)
-  return call('XLEN', KEY.lane .. id) - Lane.get(id).unread
+  local lane = Lane.get(id)
+  return (call('XLEN', KEY.lane .. id) - lane.unread) / (lane.weight or 1)
 end
 
 -- The id of the pool's first unread job, and its tenant's turn. Of the two tenants whose turn is next,
--- the one with fewer jobs started goes first. With turns alone, one that held nearly every slot would
--- still get every other that came free.
+-- the one with fewer jobs started for its weight goes first. With turns alone, one that held nearly every slot
+-- would still get every other that came free.
 function Lane.first_unread(pool)
   local id, second = front_lanes(pool)
   if not id then return nil end

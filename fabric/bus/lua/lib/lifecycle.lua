@@ -7,6 +7,8 @@ local call, guard, replication_id = import 'base'
 local Affinity = import 'affinity'
 local now, stamp = import 'clock'
 local Ejection = import 'ejections'
+local Fallback = import 'fallback'
+local History = import 'history'
 local Job = import 'jobs'
 local Journal = import 'journal'
 local Lane = import 'lanes'
@@ -50,6 +52,7 @@ end
 -- Starts a new attempt in `slot`. With `inline`, the job travels in the command, and counts as started.
 function Lifecycle.assign(job, slot, inline)
   local state, worker, prefill = job.state, slot.worker, slot.prefill
+  if state.fallback_group then Fallback.unwatch(job) end
   Lane.assign(job, worker.id)
   Pool.count(job.spec.pool, -1, 1)
   job.attempt, state.server = stamp() .. string.sub(worker.id, 1, 4), Server.id
@@ -90,7 +93,11 @@ end
 local function leave_journal(job, wanted)
   if not job.compact or job.reporter == job.state.worker then return end
   Journal.move_epoch(job)
-  if wanted and not job.discarded then guard(nil, Journal.fold, job) end
+  if wanted and not job.discarded then
+    guard(nil, Journal.fold, job)
+  else
+    job.tokens = guard(nil, Journal.tokens, job)
+  end
 end
 
 -- Frees the attempt's slots, and stops it on every worker but the one that reported its end.
@@ -127,11 +134,13 @@ function Lifecycle.finish(job, phase, code, reason, result)
   else
     Pool.count(spec.pool, -1, 0)
   end
+  if state.fallback_group then Fallback.unwatch(job) end
   Lane.remove(job)
   call('ZREM', KEY.due, job.id)
   if spec.quota and call('HINCRBY', KEY.quotas, spec.quota, -1) <= 0 then call('HDEL', KEY.quotas, spec.quota) end
   state.phase, state.ended = phase, now
   if phase ~= 'done' then state.code, state.reason = code, reason end
+  guard(nil, History.add, job, result)
 
   -- A kept job that did not succeed keeps its body too, so that it can be retried.
   if phase == 'done' or spec.keep == 0 then call('DEL', KEY.body .. job.id) end
@@ -168,10 +177,15 @@ function Lifecycle.requeue(job, reason, blamed, lost)
   if #state.failed_attempts > 20 then table.remove(state.failed_attempts, 1) end
   if state.counted and not blamed then state.attempts = state.attempts - 1 end
   release(job)
+  if tonumber(job.tokens or 0) > 0 then
+    state.earlier_tokens, job.tokens = (state.earlier_tokens or 0) + job.tokens, '0'
+    call('HSET', job.key, 'tokens', 0)
+  end
   if not job.spec.streamed and job.size > 0 then Output.clear(job) end
   state.phase, state.suspect = 'queued', (state.crashes or 0) >= 2 or nil
   Pool.count(job.spec.pool, 1, -1)
   Lane.put_ahead(job)
+  if job.spec.fallback_pools then Fallback.watch(job) end
   Job.save(job)
 end
 
@@ -183,7 +197,7 @@ function Lifecycle.finish_unless_resumable(job, reason, out_of_attempts, result)
     -- worker wrote at these offsets and Redis lost, and must not take the two for the same.
     local attempt = job.attempt
     job.attempt = stamp() .. '0000'
-    Output.append(job, job.size, state.trailer or '', '')
+    Output.append(job, job.size, state.trailer or '', job.tokens, '')
     job.attempt = attempt
     Lifecycle.finish(job, 'done', '', '', result)
   elseif (state.resume == 'never' and not state.needs) or (out_of_attempts and state.resume ~= 'restart') then
@@ -197,7 +211,7 @@ function Lifecycle.finish_unless_resumable(job, reason, out_of_attempts, result)
   return state.phase ~= 'running'
 end
 
--- The attempt failed on this worker: retries the job, or ends it. For `result.kind`, see
+-- The attempt failed on this worker: retries the job, falls back, or ends it. For `result.kind`, see
 -- `AttemptResult` in fabric/jobs.py. For `result.verdict`, see `Outliers.judge`.
 function Lifecycle.fail(job, worker, result)
   local state = job.state
@@ -207,7 +221,16 @@ function Lifecycle.fail(job, worker, result)
     and (Worker.get(worker).suspects_shared_at or 0) >= state.began
   local excused = result.verdict == 'excused'
   local blamed = state.counted and result.kind ~= 'unreachable' and not (shared or excused)
-  local out_of_attempts = result.verdict == 'final' or blamed and state.attempts >= job.spec.max_attempts
+  local out_of_attempts = result.verdict == 'final'
+    or blamed and state.attempts - (state.earlier_attempts or 0) >= job.spec.max_attempts
+  local lost = result.lost and worker == state.worker
+  local fallback = out_of_attempts and job.spec.fallback_pools and Fallback.choose(job)
+  if fallback then
+    state.failed_pools = state.failed_pools or {}
+    state.failed_pools[job.spec.pool] = true
+    Lifecycle.requeue(job, result.reason, blamed, lost)
+    return Fallback.move(job, fallback, 'failed every attempt')
+  end
   if Lifecycle.finish_unless_resumable(job, result.reason, out_of_attempts, result) then return end
 
   local progressed = job.size > state.base
@@ -218,7 +241,7 @@ function Lifecycle.fail(job, worker, result)
   state.failed_on = not progressed and (excused or streak < 8) and state.failed_on or {}
   state.failed_on[worker] = true
   if result.kind == 'crashed' then state.crashes = (state.crashes or 0) + 1 end
-  Lifecycle.requeue(job, result.reason, blamed, result.lost and worker == state.worker)
+  Lifecycle.requeue(job, result.reason, blamed, lost)
   if state.attempts == 0 and state.started == state.began then -- it has not run yet, so its queue timeout applies
     state.started = nil
     call('ZADD', KEY.due, 'LT', Lifecycle.deadline(job), job.id)

@@ -30,7 +30,8 @@ function Output.publish(job, offset, data, head, outcome)
 end
 
 -- Adds an entry that ends at `stop`, unless the stream is that long already. Returns whether it did.
-function Output.store(job, stop, data, token_ids, compressed)
+-- `tokens` is how many the attempt has written up to there, as text.
+function Output.store(job, stop, data, tokens, token_ids, compressed)
   if stop <= job.size then return false end
   local stream, size = Job.stream(job), string.format('%d', stop)
   if compressed then
@@ -41,21 +42,21 @@ function Output.store(job, stop, data, token_ids, compressed)
     call('XADD', stream, size .. '-0', job.attempt, data, 'token_ids', token_ids)
   end
   if job.compact then
-    call('HSET', job.key, 'size', size, 'compact_size', size)
+    call('HSET', job.key, 'size', size, 'tokens', tokens, 'compact_size', size)
   else
-    call('HSET', job.key, 'size', size)
+    call('HSET', job.key, 'size', size, 'tokens', tokens)
   end
   if job.size == 0 then call('PEXPIREAT', stream, Job.fallback_expiry(Job.get(job.id))) end
   if stop % CHARGE_STEP < stop - job.size then grown[job] = true end
-  job.size = stop
+  job.size, job.tokens = stop, tokens
   return true
 end
 
 -- Stores and publishes what is new in `data`. It starts at `offset`, which must not be past the output's end.
-function Output.append(job, offset, data, token_ids, head)
+function Output.append(job, offset, data, tokens, token_ids, head)
   local start, stop = job.size, offset + #data
   if offset < start then data = string.sub(data, start - offset + 1) end
-  if Output.store(job, stop, data, token_ids) then Output.publish(job, start, data, head) end
+  if Output.store(job, stop, data, tokens, token_ids) then Output.publish(job, start, data, head) end
 end
 
 -- Stores and publishes a job's packed `JobResult`. Release 0.1.0 cannot read a compact job, and would wait

@@ -35,12 +35,13 @@ end
 -- Whether a job is too small and short-lived to be worth charging once it runs. The workers' slots
 -- bound what such jobs hold, and most interactive calls are of this kind.
 local function negligible(spec, output)
-  return spec.keep == 0 and not spec.quota_bytes and spec.body_size + output < CHARGE_STEP
+  return spec.keep == 0 and not (spec.quota_bytes or spec.tenant_jobs or spec.tenant_bytes)
+    and spec.body_size + output < CHARGE_STEP
 end
 
 -- An estimate of a job's records. Its pool's id is repeated in the keys and indexes of its lane.
 local function overhead(spec)
-  local bytes = 2048 + 8 * #spec.pool + #(spec.content_type or '')
+  local bytes = 2048 + 8 * #spec.pool + #(spec.content_type or '') + #spec.pool * #(spec.fallback_pools or '')
   for name, value in pairs(spec.headers or {}) do bytes = bytes + #name + #value end
   return bytes
 end
@@ -85,7 +86,12 @@ local function job_refusal(spec)
   local free_jobs = setting('max_jobs') - call('ZCARD', KEY.due) - 1
   if free_jobs < 0 then return 'shard_jobs' end
   if Ledger.held('jobs', spec.tenant) > SHARE * free_jobs then return 'tenant_jobs' end
+  if spec.tenant_jobs and Ledger.held('jobs', spec.tenant) >= spec.tenant_jobs then return 'tenant_max_jobs' end
   local bytes = overhead(spec) + spec.body_size
+  if spec.tenant_bytes then
+    if bytes > spec.tenant_bytes then return 'too_large_for_tenant' end
+    if Ledger.held('bytes', spec.tenant) + bytes > spec.tenant_bytes then return 'tenant_max_bytes' end
+  end
   if spec.quota_bytes then
     if bytes > spec.quota_bytes then return 'too_large_for_quota' end
     if Ledger.held('quota', spec.quota) + bytes > spec.quota_bytes then return 'quota_bytes' end
@@ -111,6 +117,9 @@ function Quotas.overrun(spec)
   local OVERDRAFT = 0.25
   if spec.quota_bytes and Ledger.held('quota', spec.quota) > 2 * spec.quota_bytes then
     return string.format("this key's jobs hold over twice its limit of %.0f bytes (--max-bytes)", spec.quota_bytes)
+  end
+  if spec.tenant_bytes and Ledger.held('bytes', spec.tenant) > 2 * spec.tenant_bytes then
+    return string.format("this tenant's jobs hold over twice its limit of %.0f bytes (--max-bytes)", spec.tenant_bytes)
   end
   local limit = capacity()
   local free = limit - Ledger.held('total', 'bytes')

@@ -1,9 +1,12 @@
--- The sweep: fails over the jobs of dead workers, ends overdue jobs, and deletes what is no longer used.
--- It keeps its own state in the shard's hash.
+-- The sweep: fails over the jobs of dead workers, ends overdue jobs, moves queued ones to their fallbacks,
+-- and deletes what is no longer used. It keeps its own state in the shard's hash.
 local CONST, KEY = import 'schema'
 local call, report, guard, SHARD, BATCH, replication_id, min_version = import 'base'
 local audit = import 'audit'
 local now = import 'clock'
+local dispatch = import 'dispatch'
+local Fallback = import 'fallback'
+local History = import 'history'
 local Job = import 'jobs'
 local Lane, GROUP, AHEAD = import 'lanes'
 local Lifecycle, Server = import 'lifecycle'
@@ -87,6 +90,35 @@ local function end_overdue_jobs(budget, grace)
   return budget - #ids
 end
 
+-- Moves the oldest job of a group, if it should fall back. Returns whether the next is worth a look.
+local function fall_back(group)
+  local key = KEY.fallback_group .. group
+  local id, overflows_at = unpack(call('ZRANGE', key, 0, 0, 'WITHSCORES'))
+  if not id then
+    call('SREM', KEY.fallback_groups, group)
+    return false
+  end
+  local ok, job = pcall(Job.get, id)
+  if not (ok and job and job.state.phase == 'queued' and job.state.fallback_group == group) then
+    return call('ZREM', key, id) -- release 0.1.0 took it, or Redis lost it
+  end
+  local served = Fallback.is_served(job.spec.pool)
+  -- An overflow needs a free slot. In another queue the job could wait longer than in its own.
+  local pool = (not served or tonumber(overflows_at) <= now) and Fallback.choose(job, served)
+  if not pool then return false end
+  Fallback.move(job, pool, served and 'had no free slot in time' or 'had no worker in service')
+  if served then dispatch() end
+  return true
+end
+
+local function move_to_fallbacks(budget)
+  local MAX_GROUPS = 32
+  for _, group in ipairs(call('SRANDMEMBER', KEY.fallback_groups, MAX_GROUPS)) do
+    while budget > 0 and guard(nil, fall_back, group) do budget = budget - 1 end
+  end
+  return budget
+end
+
 -- A lane that never empties would keep a consumer for every worker that ever read it. Deleting an idle
 -- consumer is safe, since reading creates it again.
 local function delete_unused()
@@ -133,10 +165,12 @@ function Sweep.run()
   if not swept then call('HSETNX', SHARD, 'min_version', CONST.COMPACT_VERSION) end
   local grace = update_grace()
   local budget = now < grace and BATCH or fail_over_dead_workers(BATCH)
+  if now >= grace then budget = move_to_fallbacks(budget) end
   local behind = budget == 0 or end_overdue_jobs(budget, grace) == 0
   if was_behind or math.floor(now / CLEAN_EVERY) ~= math.floor((swept or 0) / CLEAN_EVERY) then
     guard(nil, delete_unused)
     behind = guard(nil, audit) or behind
+    behind = guard(nil, History.trim) or behind -- the setting may have been lowered
   end
   if behind then
     call('HSET', SHARD, 'behind', 1)

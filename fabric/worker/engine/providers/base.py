@@ -40,6 +40,8 @@ class Provider:
     """Whether it ends a Responses stream with `response.completed` even at the token limit."""
     schema_needs_chat: ClassVar[bool] = False
     """Whether its Responses and Messages routes ignore a JSON schema, which its chat route obeys."""
+    sends_timings: ClassVar[bool] = False
+    """Whether a stream's last chunk has token counts unasked. Asking for usage would move them off it."""
     abort_reasons: ClassVar[tuple[str, ...]] = ("abort", "aborted", "cancelled", "error")
 
     # What resuming must know and no probe can tell. See worker/resume/probe.py for the rest.
@@ -71,9 +73,9 @@ class Provider:
 
     async def is_healthy(self, pages: Pages) -> bool:
         status = (await pages.get("/health", self.health_timeout)).status
-        if status in NO_SUCH_ROUTE:  # a proxy may expose only /v1
+        if status in NO_SUCH_ROUTE or 300 <= status < 500:  # a proxy or a hosted API may expose only /v1
             status = (await pages.get("/v1/models")).status
-        return status == 200
+        return status in (200, 429)  # a rate limit is no sickness, and jobs heed its Retry-After
 
     def request_body(self, route: str, body: bytes) -> bytes:
         """A request's body, with whatever this engine would ignore put in words that it obeys."""

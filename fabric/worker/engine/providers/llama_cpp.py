@@ -14,6 +14,7 @@ class LlamaCpp(Provider):
     continues_unasked = True
     completes_at_limit = True
     schema_needs_chat = True
+    sends_timings = True
 
     async def slots(self, pages: Pages) -> object:
         return (await _props(pages)).get("total_slots")

@@ -8,6 +8,7 @@ from fabric.worker.engine.providers.base import ModelInfo, Provider, listed_mode
 class LlamaSwap(Provider):
     name = owned_by = "llama-swap"
     swaps_models = True
+    sends_timings = True  # most of its servers are llama.cpp
 
     async def models(self, pages: Pages, listed: dict[str, Json]) -> dict[str, ModelInfo]:
         running = as_objects((await pages.document("/running")).get("running"))

@@ -1,0 +1,61 @@
+"""`fabric apply`"""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from fabric.cli._ask import steer
+from fabric.cli._limits import print_changes
+from fabric.cli._options import RedisUrl
+from fabric.cli._print import note
+from fabric.config import SECTIONS, FleetConfig, parse
+from fabric.core.operator import KINDS
+from fabric.errors import InvalidRequest
+from fabric.files import read_toml, setting_name
+
+
+def command(
+    file: Annotated[Path, typer.Argument(metavar="FILE", help="TOML, as `fabric export` prints it.")],
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only show what would change.")] = False,
+    prune: Annotated[bool, typer.Option("--prune", help="Also remove what the file does not have.")] = False,
+    redis: RedisUrl = None,
+) -> None:
+    """Set the model names, tenants and prices of a file: all of them, or if one is wrong, none."""
+    wanted, others = _read(file), list[str]()
+
+    def change(config: FleetConfig) -> None:
+        others.clear()
+        for section in SECTIONS:
+            entries, in_file = getattr(config, section), getattr(wanted, section)
+            others.extend(entries.keys() - in_file.keys())
+            setattr(config, section, in_file if prune else entries | in_file)
+
+    print_changes(steer(redis, lambda operator: operator.edit(change, dry_run=dry_run)))
+    if others and not prune:
+        note(
+            f"Not in the file, and left as they are: {', '.join(sorted(others)[:20])}. --prune removes them."
+        )
+    if dry_run:
+        note("That is a preview. Nothing was changed.")
+
+
+def _read(path: Path) -> FleetConfig:
+    config = FleetConfig()
+    for section, entries in _settings(read_toml(path), str(path)).items():
+        if section not in SECTIONS or not isinstance(entries, dict):
+            tables = "[models.NAME], [tenants.NAME] and [prices.MODEL]"
+            raise InvalidRequest(f"{path} has {section!r:.80}, but may have only {tables}.")
+        for name, values in entries.items():
+            what = f"the {KINDS[section]} {name!r:.80} in {path}"
+            if not isinstance(values, dict):
+                raise InvalidRequest(f"Give {what} a table of its own, as in [{section}.NAME].")
+            getattr(config, section)[name] = parse(SECTIONS[section], _settings(values, what), what)
+    return config
+
+
+def _settings(table: dict[str, Any], where: str) -> dict[str, Any]:
+    settings = {setting_name(name): value for name, value in table.items()}
+    if len(settings) < len(table):
+        raise InvalidRequest(f"A setting or a section is spelled in two ways in {where}.")
+    return settings

@@ -1,0 +1,30 @@
+"""`fabric restore`"""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from fabric.cli._ask import ask, operator
+from fabric.cli._options import RedisUrl
+from fabric.cli._print import note
+from fabric.core import backup
+from fabric.core.session import Session
+from fabric.files import read_text
+
+
+def command(
+    file: Annotated[Path, typer.Argument(metavar="FILE", help="From `fabric backup`.")],
+    redis: RedisUrl = None,
+) -> None:
+    """Add the keys and the usage that Redis lacks. A key that was revoked since the backup comes back too."""
+    records = backup.read(read_text(file).split("\n"), str(file))
+
+    async def restore(session: Session) -> None:
+        keys, days = await backup.restore(session, records)
+        await operator(session).note("restore", "backup", ascii(file.name)[1:-1], keys=keys)
+        note(f"Restored {len(keys):,} key(s), and the usage of {days:,} day(s).")
+        if keys:
+            typer.echo("\n".join(keys))
+
+    ask(redis, restore)

@@ -1,0 +1,102 @@
+"""Token budgets. Each shard counts what ended in it, so a check adds up all of them."""
+
+import asyncio
+import datetime
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+from fabric.bus import Bus, usage
+from fabric.bus.batcher import Batcher
+from fabric.bus.schema.records import SPENDING_SLOT
+from fabric.bus.usage import DAY, Spending
+from fabric.config import Limits
+from fabric.errors import BusUnavailable, QueueFull
+
+
+class Allowance(NamedTuple):
+    """Where one limit stands."""
+
+    owner: str
+    """`key` or `tenant`."""
+    period: str
+    limit: int
+    remaining: int
+    reset: float
+    """Seconds until more is allowed."""
+
+
+class TokenLimitReached(QueueFull):
+    """A key or a tenant has used its tokens for the minute."""
+
+    code = "rate_limit_exceeded"
+
+    def __init__(self, message: str, allowance: Allowance) -> None:
+        super().__init__(message)
+        self.allowance = allowance
+
+
+class BudgetSpent(TokenLimitReached):
+    """It has used those for the day or the month."""
+
+    code = "insufficient_quota"
+
+
+class Budgets:
+    def __init__(self, bus: Bus, shards: Callable[[], Sequence[int]]) -> None:
+        self._bus, self._shards = bus, shards
+        self._reads = Batcher[str, list[Spending]](self._read)
+
+    async def check(self, *owners: tuple[str, str, Limits]) -> Allowance | None:
+        """Each owner is `key` or `tenant`, a name, and its limits.
+
+        Returns the budget that has least left, if there is any. Raises if one is spent.
+        """
+        owners = tuple(owner for owner in owners if owner[2].has_budget)
+        if not owners:
+            return None
+        spent = await asyncio.gather(*(self._reads.put(f"{kind}:{name}") for kind, name, _ in owners))
+        allowances = [
+            allowance
+            for (kind, _, limits), by_shard in zip(owners, spent, strict=True)
+            for allowance in _allowances(kind, limits, by_shard)
+        ]
+        least = min(allowances, key=lambda allowance: (allowance.remaining, -allowance.reset))
+        if least.remaining:
+            return least
+        used = f"This {least.owner} has used its {least.limit:,} tokens per {least.period}"
+        if least.period == "minute":
+            raise TokenLimitReached(f"{used} (--tokens-per-minute). Try again shortly.", least)
+        raise BudgetSpent(f"{used} (--tokens-per-{least.period}). The next begins at 00:00 UTC.", least)
+
+    def close(self) -> None:
+        self._reads.close()
+
+    async def _read(self, spenders: list[str]) -> list[list[Spending]]:
+        """A shard that is down is left out, since it must not stop the jobs of the others."""
+        distinct = list(set(spenders))
+        replies = await asyncio.gather(
+            *(usage.spending(self._bus.shard(n), distinct) for n in self._shards()), return_exceptions=True
+        )
+        answered = [dict(zip(distinct, reply, strict=True)) for reply in replies if isinstance(reply, list)]
+        for error in replies:
+            if isinstance(error, BaseException) and not (answered and isinstance(error, BusUnavailable)):
+                raise error
+        return [[shard[spender] for shard in answered] for spender in spenders]
+
+
+def _allowances(owner: str, limits: Limits, by_shard: Sequence[Spending]) -> Iterator[Allowance]:
+    now = by_shard[0].now
+    if limit := limits.tokens_per_minute:
+        slots = [sum(slot) for slot in itertools.zip_longest(*(s.minute for s in by_shard), fillvalue=0)]
+        # Slots leave the minute from the oldest on. It has room again once all that stay are below the limit.
+        totals = list(itertools.accumulate(slots))
+        staying = sum(total < min(limit, sum(slots)) for total in totals)
+        reset = (len(slots) - staying) * SPENDING_SLOT - now % SPENDING_SLOT if any(slots) else 0
+        yield Allowance(owner, "minute", limit, max(0, limit - sum(slots)), reset)
+    if limit := limits.tokens_per_day:
+        yield Allowance(owner, "day", limit, max(0, limit - sum(s.day for s in by_shard)), DAY - now % DAY)
+    if limit := limits.tokens_per_month:
+        in_next_month = usage.date_of(int(now // DAY)).replace(day=1) + datetime.timedelta(31)
+        reset = usage.day_of(in_next_month.replace(day=1)) * DAY - now
+        yield Allowance(owner, "month", limit, max(0, limit - sum(s.month for s in by_shard)), reset)

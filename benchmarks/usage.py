@@ -10,7 +10,7 @@ import time
 from benchmarks.rig import bench, flags, header, row, verdict
 from fabric import service
 from fabric.bus import usage
-from fabric.bus.usage import Counts, Owners
+from fabric.bus.usage import Owners, UsageCounts
 from fabric.core.operator import Operator
 from fabric.core.session import Session
 from tests.support.processes import FABRIC
@@ -26,7 +26,7 @@ async def fill(url, args):
     async with Session(url) as session:
         shard = session.bus.shard(0)
         today = await usage.today(shard)
-        rows = {who: Counts(*sorted(chance.sample(range(10**7), 5))) for who in owners}
+        rows = {who: UsageCounts(*sorted(chance.sample(range(10**7), 5))) for who in owners}
         await usage.restore(shard, dict.fromkeys(range(today - args.days + 1, today + 1), rows))
         await Operator(session, "benchmark").set("prices", "m0", {"input": 0.1, "output": 0.4})
 

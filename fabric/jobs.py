@@ -233,6 +233,8 @@ class FailedAttempt(Struct, frozen=True):
     """Bytes of output by then, from which the next attempt went on."""
     lost: bool = False
     """Whether it ended because its worker was taken for dead."""
+    model: str | None = None
+    """The model that it ran, if the job asked for a model name."""
 
 
 class JobStatus(Struct, frozen=True, kw_only=True):

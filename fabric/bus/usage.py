@@ -28,7 +28,7 @@ class Owners(NamedTuple):
     model: str
 
 
-class Counts(NamedTuple):
+class UsageCounts(NamedTuple):
     requests: int
     input_tokens: int
     cached_tokens: int
@@ -64,7 +64,7 @@ async def today(shard: Shard) -> int:
 
 
 async def rows(shard: Shard, day: int) -> dict[bytes, bytes]:
-    """A day's packed `Counts`, by packed `Owners`."""
+    """A day's packed `UsageCounts`, by packed `Owners`."""
     return await hashes.scan(shard.pool, shard.key("usage", str(day)))
 
 
@@ -74,7 +74,7 @@ async def spending(shard: Shard, spenders: Sequence[str]) -> list[Spending]:
     return [Spending(now / 1000, month, day, minute) for month, day, _, *minute in replies]
 
 
-async def restore(shard: Shard, days: Mapping[int, Mapping[Owners, Counts]]) -> None:
+async def restore(shard: Shard, days: Mapping[int, Mapping[Owners, UsageCounts]]) -> None:
     """Puts back a shard's usage, and from that what its budgets have counted in this month."""
     current = await today(shard)
     first_of_month = day_of(date_of(current).replace(day=1))

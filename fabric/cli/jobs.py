@@ -174,7 +174,10 @@ def _story(job: JobStatus) -> Iterator[tuple[str, str]]:
         yield at(job.started), f"Waited {duration(job.started - job.submitted)} for a worker."
     verb, place = "Started", ""
     for attempt in job.setbacks:
-        yield at(attempt.began), f"{verb} on {attempt.worker}{place}."
+        yield (
+            at(attempt.began),
+            f"{verb} on {attempt.worker}{place}{f', as {attempt.model}' if attempt.model else ''}.",
+        )
         yield at(attempt.ended), f"Left {attempt.worker}: {attempt.reason}"
         verb, place = (
             ("Continued", f" from byte {attempt.delivered:,}") if attempt.delivered else ("Restarted", "")

@@ -7,7 +7,7 @@ from typing import Annotated, Any, cast, get_args
 
 import typer
 
-from fabric.bus.usage import Counts
+from fabric.bus.usage import UsageCounts
 from fabric.cli._ask import ask
 from fabric.cli._options import AsJson, RedisUrl
 from fabric.cli._print import note, print_json, print_lines, table
@@ -46,7 +46,7 @@ def command(
         print_json(rows)
     elif as_csv:
         writer = csv.writer(sys.stdout, lineterminator="\n")
-        writer.writerow(rows[0] if rows else (*groups, *Counts._fields))
+        writer.writerow(rows[0] if rows else (*groups, *UsageCounts._fields))
         writer.writerows(map(_cell, row.values()) for row in rows)
     elif rows:
         print_lines(table([{_heading(name): _figure(value) for name, value in row.items()} for row in rows]))

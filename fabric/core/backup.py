@@ -12,7 +12,7 @@ from fabric.bus import admin, usage
 from fabric.bus.api_keys import ApiKey, ApiKeys
 from fabric.bus.keys import MAX_SHARDS
 from fabric.bus.schema.records import USAGE_COUNTS
-from fabric.bus.usage import Counts, Owners
+from fabric.bus.usage import Owners, UsageCounts
 from fabric.core.inspector import Inspector
 from fabric.core.reports import usage_days
 from fabric.errors import InvalidRequest
@@ -36,7 +36,7 @@ class BackupDay(Struct, tag="usage"):
     shard: Annotated[int, Meta(ge=0, lt=MAX_SHARDS)]
     day: datetime.date
     rows: list[tuple[str, str, str, Number, Number, Number, Number, Number]]
-    """The fields of `Owners` and then those of `Counts`."""
+    """The fields of `Owners` and then those of `UsageCounts`."""
 
 
 class BackupEnd(Struct, tag="end"):
@@ -61,7 +61,7 @@ async def dump(inspector: Inspector) -> AsyncIterator[BackupLine]:
 def _usage_row(field: bytes, counts: bytes) -> tuple[str, str, str, int, int, int, int, int]:
     if len(counts) != USAGE_COUNTS.size:
         raise ValueError("its counts have the wrong size")
-    return (*usage.owners(field), *Counts(*USAGE_COUNTS.unpack(counts)))
+    return (*usage.owners(field), *UsageCounts(*USAGE_COUNTS.unpack(counts)))
 
 
 def read(lines: Iterable[str], name: str) -> list[BackupLine]:
@@ -83,7 +83,7 @@ def read(lines: Iterable[str], name: str) -> list[BackupLine]:
 async def restore(inspector: Inspector, records: Iterable[BackupLine]) -> tuple[list[str], int]:
     """Adds what Redis lacks. Returns the names of the keys that it added, and the number of days."""
     bus, keys, added, salt = inspector.bus, ApiKeys(inspector.bus), [], None
-    shards = collections.defaultdict[int, dict[int, dict[Owners, Counts]]](dict)
+    shards = collections.defaultdict[int, dict[int, dict[Owners, UsageCounts]]](dict)
     for record in records:
         match record:
             case BackupStart():
@@ -91,7 +91,7 @@ async def restore(inspector: Inspector, records: Iterable[BackupLine]) -> tuple[
             case BackupKey() if await keys.add(record.key, record.digest, salt):
                 added.append(record.key.name)
             case BackupDay():
-                rows = {Owners(*row[:3]): Counts(*row[3:]) for row in record.rows}
+                rows = {Owners(*row[:3]): UsageCounts(*row[3:]) for row in record.rows}
                 shards[record.shard][usage.day_of(record.day)] = rows
     for number, days in shards.items():
         await admin.list_as_retired(bus, number)

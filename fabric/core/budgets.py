@@ -3,7 +3,8 @@
 import asyncio
 import datetime
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from fabric.bus import Bus, usage
@@ -12,6 +13,8 @@ from fabric.bus.schema.records import SPENDING_SLOT
 from fabric.bus.usage import DAY, Spending
 from fabric.config import Limits
 from fabric.errors import BusUnavailable, QueueFull
+
+_LEFT_OUT_FOR = 30.0
 
 
 class Allowance(NamedTuple):
@@ -43,8 +46,9 @@ class BudgetSpent(TokenLimitReached):
 
 
 class Budgets:
-    def __init__(self, bus: Bus, shards: Callable[[], Sequence[int]]) -> None:
+    def __init__(self, bus: Bus, shards: Callable[[], Iterable[int]]) -> None:
         self._bus, self._shards = bus, shards
+        self._left_out_until: dict[int, float] = {}
         self._reads = Batcher[str, list[Spending]](self._read)
 
     async def check(self, *owners: tuple[str, str, Limits]) -> Allowance | None:
@@ -73,15 +77,18 @@ class Budgets:
         self._reads.close()
 
     async def _read(self, spenders: list[str]) -> list[list[Spending]]:
-        """A shard that is down is left out, since it must not stop the jobs of the others."""
-        distinct = list(set(spenders))
+        """A shard that is down is left out for a while, since it must not stop the jobs of the others."""
+        distinct, now = list(set(spenders)), time.monotonic()
+        shards = [n for n in self._shards() if self._left_out_until.get(n, 0) <= now] or [0]
         replies = await asyncio.gather(
-            *(usage.spending(self._bus.shard(n), distinct) for n in self._shards()), return_exceptions=True
+            *(usage.spending(self._bus.shard(n), distinct) for n in shards), return_exceptions=True
         )
         answered = [dict(zip(distinct, reply, strict=True)) for reply in replies if isinstance(reply, list)]
-        for error in replies:
-            if isinstance(error, BaseException) and not (answered and isinstance(error, BusUnavailable)):
-                raise error
+        for number, reply in zip(shards, replies, strict=True):
+            if answered and isinstance(reply, BusUnavailable):
+                self._left_out_until[number] = time.monotonic() + _LEFT_OUT_FOR
+            elif isinstance(reply, BaseException):
+                raise reply
         return [[shard[spender] for shard in answered] for spender in spenders]
 
 

@@ -86,7 +86,7 @@ class Inspector:
 
     async def shards(self, *, retired: bool = False) -> list[int]:
         await self._routing.refresh()
-        return sorted({*self._routing.shards, *(self._routing.retired_shards if retired else ())})
+        return self._routing.all_shards() if retired else list(self._routing.shards)
 
     async def fleet(self) -> Fleet:
         return await self._routing.fleet()

@@ -12,7 +12,7 @@ from fabric.bus import history, usage
 from fabric.bus.keys import shard_of
 from fabric.bus.schema.records import USAGE_COUNTS, USAGE_DAYS
 from fabric.bus.shard import Shard
-from fabric.bus.usage import Counts, Owners
+from fabric.bus.usage import Owners, UsageCounts
 from fabric.core.inspector import Inspector
 from fabric.fleet import find_model
 from fabric.jobs import JobStatus, State
@@ -125,7 +125,7 @@ async def usage_report(
         if price := config.price_of(model):
             costs[names] = costs.get(names, 0) + price.cost(*_unpack(total)[1:4])
     return [
-        dict[str, object](zip((*by, *Counts._fields), (*names, *_unpack(totals[names])), strict=True))
+        dict[str, object](zip((*by, *UsageCounts._fields), (*names, *_unpack(totals[names])), strict=True))
         | ({"cost": round(costs[names], 6) if names in costs else None} if prices else {})
         for names in sorted(totals)
     ]

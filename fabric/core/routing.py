@@ -37,9 +37,7 @@ class RoutingTable:
         self.offered: dict[str, set[str]] = {}
         """The same, with the model names."""
         self.config = FleetConfig()
-        self.retired_shards: list[int] = []
-        self.counted_shards = [0]
-        """Those whose tokens count toward budgets: all but any that is known to be down."""
+        self._retired_shards: list[int] = []
         self._config_version = b""
         self._bus = bus
         self._last_seen: dict[str, dict[int, float]] = {}  # by model: when each shard last knew it
@@ -50,6 +48,10 @@ class RoutingTable:
         self._fetches = Batcher[None, None](self._fetch)
         self._tasks = BackgroundTasks()
         self._log = RateLimitedLog(logging.getLogger(__name__))
+
+    def all_shards(self) -> list[int]:
+        """With the retired ones, which may still hold usage and history."""
+        return sorted({*self.shards, *self._retired_shards})
 
     async def refresh(self) -> None:
         await self._fetches.put(None)
@@ -168,7 +170,6 @@ class RoutingTable:
                 if self.shards == [0]:
                     raise
                 self._log.info("%s Shard %d is left out of routing.", error, number, key=number)
-        self.counted_shards = sorted({*catalogs, *(set(self.retired_shards) - set(self.shards))}) or [0]
         self._learn(catalogs, now)
         self._fleet = await take_snapshot(self._bus, self.shards, self.routes) if self.shards[1:] else None
         for shard in self._fleet.shards if self._fleet else ():
@@ -177,7 +178,7 @@ class RoutingTable:
         return waiting
 
     async def _follow_first_shard(self, catalog: admin.Catalog) -> None:
-        self.shards, self.retired_shards = [0, *catalog.shards], catalog.retired_shards
+        self.shards, self._retired_shards = [0, *catalog.shards], catalog.retired_shards
         if catalog.config_version != self._config_version:
             self._config_version, self.config = await config_store.load(self._bus)
 

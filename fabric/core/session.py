@@ -14,11 +14,12 @@ from fabric.bus.errors import TooFewReplicas
 from fabric.bus.keys import new_job_id, shard_of
 from fabric.bus.schema import Submission
 from fabric.bus.shard import Shard
-from fabric.core.budgets import Budgets
+from fabric.config import Limits
+from fabric.core.budgets import Allowance, Budgets, TokenLimitReached
 from fabric.core.feed import Feed, parse_cursor
 from fabric.core.inbox import Inbox
 from fabric.core.inspector import Inspector
-from fabric.core.spec import make_spec
+from fabric.core.spec import idempotency_hash, make_spec
 from fabric.errors import BusUnavailable, InvalidRequest, UnknownModel
 from fabric.jobs import JobOptions, Quota, Request
 from fabric.protocol import params, routes
@@ -47,7 +48,7 @@ class Session(Inspector):
     ) -> None:
         super().__init__(Bus(redis, name))
         self.max_body = max_body
-        self.budgets = Budgets(self.bus, lambda: self._routing.counted_shards)
+        self._budgets = Budgets(self.bus, self._routing.all_shards)
         self._inboxes: dict[int, Inbox] = {}
 
     async def call(
@@ -71,6 +72,16 @@ class Session(Inspector):
         inbox = self._inbox(shard_of(job_id))
         return await inbox.follow(job_id, ("", 0) if after is None else parse_cursor(after))
 
+    async def check_budgets(self, options: JobOptions, *owners: tuple[str, str, Limits]) -> Allowance | None:
+        """As `Budgets.check`, but the repeat of a job that exists costs nothing, and so is let through."""
+        try:
+            return await self._budgets.check(*owners)
+        except TokenLimitReached as error:
+            key = idempotency_hash(options)
+            if key and await self._search_shards(lambda shard: producer.has_key(shard, key)):
+                return error.allowance
+            raise
+
     async def retry(self, job_id: str) -> str:
         """Submits a failed or cancelled job's request again, as a new detached job."""
         _, spec, progress, _ = await self._record(job_id)
@@ -91,7 +102,7 @@ class Session(Inspector):
         inboxes, self._inboxes = self._inboxes, {}
         for inbox in inboxes.values():
             await inbox.aclose()
-        self.budgets.close()
+        self._budgets.close()
         await super().aclose()
 
     @functools.cached_property
@@ -143,7 +154,7 @@ class Session(Inspector):
         if quota and quota.requires:
             options = msgspec.structs.replace(options, requires=(*options.requires, *quota.requires))
         if tenant and not quota:  # a gateway checks a key's budgets and its tenant's together
-            await self.budgets.check(("tenant", options.tenant, tenant))
+            await self.check_budgets(options, ("tenant", options.tenant, tenant))
         if model in self._routing.config.models:
             choice = self._routing.choose(model, request.route, options, any_target=pinned is not None)
             model = choice.first

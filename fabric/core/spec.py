@@ -65,7 +65,7 @@ def make_spec(
         preemptible=options.preemptible,
         prefix_hashes=affinity.prefix_hashes(request, model, options),
         session=options.session is not None,
-        idempotency_hash=_hash([options.tenant, key]) if key else None,
+        idempotency_hash=idempotency_hash(options),
         digest=_hash([asked, request.route], request.body) if key else None,
         quota=limited.name if limited else None,
         quota_limit=(limited.jobs or _NO_LIMIT) if limited else None,
@@ -81,12 +81,22 @@ def make_spec(
         )
     if tenant:
         weight = tenant.weight if tenant.weight > 1 else None
-        spec = replace(spec, weight=weight, tenant_jobs=tenant.max_jobs, tenant_bytes=tenant.max_bytes)
+        spec = replace(
+            spec,
+            weight=weight,
+            tenant_jobs=tenant.max_jobs,
+            tenant_bytes=tenant.max_bytes,
+            tenant_budget=tenant.has_budget,
+        )
     return spec
 
 
 def _pool(model: str, route: str, requires: tuple[str, ...]) -> str:
     return msgspec.json.encode((model, route, *requires)).decode()
+
+
+def idempotency_hash(options: JobOptions) -> str | None:
+    return _hash([options.tenant, options.idempotency_key]) if options.idempotency_key else None
 
 
 def lifetimes(options: JobOptions, detached: bool) -> tuple[float, float]:

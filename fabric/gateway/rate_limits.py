@@ -11,22 +11,23 @@ from fabric.core.session import Session
 from fabric.gateway.auth import Grant
 from fabric.gateway.errors import RateLimited
 from fabric.gateway.responses import RATE_LIMIT_HEADERS
+from fabric.jobs import JobOptions
 
 
 class RateLimits:
     def __init__(self, session: Session) -> None:
         self._session, self._keys = session, ApiKeys(session.bus)
 
-    async def check(self, request: web.Request, grant: Grant, tenant: str) -> None:
+    async def check(self, request: web.Request, grant: Grant, options: JobOptions) -> None:
         """Raises if a limit is reached, and else counts the request. It leaves `RATE_LIMIT_HEADERS`."""
         owners: list[tuple[str, str, Limits]] = [("key", grant.key.name, grant.key)] if grant.key else []
-        if limits := (await self._session.config()).tenants.get(tenant):
-            owners.append(("tenant", tenant, limits))
+        if limits := (await self._session.config()).tenants.get(options.tenant):
+            owners.append(("tenant", options.tenant, limits))
         if not owners:
             return
         headers = request[RATE_LIMIT_HEADERS] = {}
         try:
-            if tokens := await self._session.budgets.check(*owners):
+            if tokens := await self._session.check_budgets(options, *owners):
                 headers |= _headers("tokens", tokens.limit, tokens.remaining, tokens.reset)
         except TokenLimitReached as error:
             headers |= _headers("tokens", error.allowance.limit, 0, error.allowance.reset)

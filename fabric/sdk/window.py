@@ -7,6 +7,7 @@ import time
 from collections.abc import Awaitable, Callable, Collection, Coroutine
 from typing import Any, TypeVar
 
+from fabric.core.budgets import BudgetSpent
 from fabric.errors import BusUnavailable, InvalidRequest, QueueFull
 from fabric.fleet import Fleet
 
@@ -98,8 +99,8 @@ async def patiently(send: Callable[[], Awaitable[T]], at_most: float = math.inf)
     while True:
         try:
             return await send()
-        except (BusUnavailable, QueueFull):
-            if waited >= min(at_most, RETRY_SECONDS):
+        except (BusUnavailable, QueueFull) as error:
+            if isinstance(error, BudgetSpent) or waited >= min(at_most, RETRY_SECONDS):
                 raise
         await asyncio.sleep(pause)
         waited, pause = waited + pause, min(2 * pause, 2)

@@ -29,7 +29,9 @@ async def check(session, received, lost_writes):
     ]
     by_id = {job.id: job for job in records}
     expect(len(by_id) == len(records), f"{len(records) - len(by_id)} jobs are in the history twice")
-    expect(len(records) <= len(received), f"{len(records)} jobs were counted for {len(received)} calls")
+    tenants = {each.plan.tenant for each in received}  # a fault's flood has its own
+    counted = sum(job.tenant in tenants for job in records)
+    expect(counted <= len(received), f"{counted} jobs were counted for {len(received)} calls")
 
     sums = collections.defaultdict(collections.Counter)
     for job in records:

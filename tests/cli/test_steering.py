@@ -106,7 +106,7 @@ def test_a_drained_worker_finishes_its_job_and_takes_no_more_until_undone(rig, c
 
 
 def test_configure_changes_limits_for_every_caller(rig, client, run):
-    assert " ".join(run("configure").row("0")) == "0 fastest 0.25 3 100000 10000 1000000 0 30 86400 1"
+    assert " ".join(run("configure").row("0")) == "0 fastest 0.25 3 100000 10000 1000000 0 30 86400 50000 1"
     assert run("configure", "--max-queued", 1, "--policy", "round-robin").row("0")[1] == "round-robin"
     client.submit("one", model="other")
     with pytest.raises(fabric.QueueFull):

@@ -142,19 +142,20 @@ async def test_half_an_answer_waits_for_a_worker_that_can_continue_it(stage):
 
 async def crash_engines(stage, jobs, times):
     for _ in range(times):
-        doomed = await stage.worker(capacity=len(jobs))
-        doomed.heartbeat.state = "unhealthy"
-        for job in jobs:
-            await doomed.write(job, kind="crashed")
+        await crash(await stage.worker(capacity=len(jobs)), jobs)
 
 
-async def stop_slow_start(stage, worker):
-    """Keeps the worker at one suspect, however long the test takes."""
+async def crash(worker, jobs):
+    worker.heartbeat.state = "unhealthy"
+    for job in jobs:
+        await worker.write(job, kind="crashed")
+
+
+async def stop_slow_start(stage, worker, by=10**6):
+    """Keeps the worker at one suspect, however long the test takes. A negative `by` lets it take them all."""
     key, call = f"{stage.shard.prefix}workers", stage.shard.pool.call
     record = json.loads(await call("HGET", key, worker.id))
-    await call(
-        "HSET", key, worker.id, json.dumps(record | {"first_suspect": record["first_suspect"] + 10**6})
-    )
+    await call("HSET", key, worker.id, json.dumps(record | {"first_suspect": record["first_suspect"] + by}))
 
 
 async def test_jobs_go_on_together_after_the_whole_fleet_restarts(stage):
@@ -177,6 +178,21 @@ async def test_jobs_that_lost_three_engines_together_run_apart_with_an_attempt_l
     innocent = await stage.submit()
     assert (await survivor.jobs()).keys() == {jobs[0], innocent}
     assert await survivor.work_through() == [jobs[0], innocent, jobs[1]]
+
+
+async def test_suspects_that_slow_start_brought_together_again_have_their_last_attempt_alone(stage):
+    jobs = [await stage.submit() for _ in range(2)]
+    await crash_engines(stage, jobs, 3)
+    doomed = await stage.worker(capacity=2)
+    await stop_slow_start(stage, doomed, by=-(10**4))
+    assert (await doomed.jobs()).keys() == set(jobs)
+    await crash(doomed, jobs)
+
+    last = await stage.worker(capacity=2)
+    await stop_slow_start(stage, last, by=-(10**4))
+    assert (await last.jobs()).keys() == {jobs[0]}
+    await crash(last, jobs[:1])
+    assert [await stage.where(job) for job in jobs] == ["failed", "queued"]
 
 
 async def test_half_an_answer_tries_an_unprobed_worker_before_the_one_that_failed_it(stage):

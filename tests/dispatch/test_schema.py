@@ -55,7 +55,13 @@ async def test_a_busy_shard_holds_what_the_schema_lists_and_nothing_else(rig, st
     ]
     unseen = {key.pattern for key in SHARD_KEYS.values() if key.kind != "channel"}
     unseen -= {listed_key(name).pattern for name in names}
-    assert unseen <= {"never", "warm:old", "responses:old", "idle"}  # a sweep may have emptied the last
+    assert unseen <= {
+        "never",
+        "warm:old",
+        "responses:old",
+        "fallbacks",
+        "idle",
+    }  # a sweep may have emptied the last
 
     await stage.rewrite(job.job, surprise=1)
     redis.hset(shard.key("shard"), "surprise", 1)

@@ -227,7 +227,7 @@ async def test_a_replay_may_cut_its_text_elsewhere(server, replayer):
     )
     output = await attempt(replayer, GREEDY, delivered=HALF)
     assert server.requests[0].json == GREEDY | ASKS_USAGE
-    assert payloads(HALF + output.data) == payloads(says("One", " two", " th", "ree") + usage(5, 4))
+    assert payloads(HALF + output.data) == payloads(says("One", " two", " th", "ree"))
 
 
 @pytest.mark.parametrize(

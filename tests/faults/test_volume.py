@@ -95,6 +95,9 @@ async def test_many_restarts_with_100_jobs_each_leave_nothing_behind(rig, stage,
         await eventually(swept)
         return {key: redis.memory_usage(key, samples=0) for key in redis.keys("*")}
 
+    await stage.session.configure(history=0)
+    for number in range(count + 1):  # usage has a row for each tenant
+        await stage.session.cancel(await stage.submit(keep=0, tenant=f"tenant-{number}"))
     await one_life(0)
     before = await at_rest()
     for number in range(1, count + 1):

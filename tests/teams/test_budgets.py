@@ -67,6 +67,14 @@ def test_a_keys_budget_counts_what_it_used_before_and_spares_its_tenants_other_k
     assert (status_of(rotated), status_of(bob)) == (429, 200)
 
 
+def test_a_spent_budget_still_gives_the_answer_that_spent_it(rig):
+    serve(rig, "m")
+    key = run(rig, "keys", "create", "ann", "--tokens-per-day", 1)
+    api = client(rig, rig.gateway(), key)
+    first, again = (chat(api, extra_headers={"Idempotency-Key": "once"}) for _ in range(2))
+    assert first == again and status_of(api, extra_headers={"Idempotency-Key": "another"}) == 429
+
+
 def test_a_tenants_other_limits_bind_all_its_keys(rig):
     engine = serve(rig, "m")
     serve(rig, "other")

@@ -11,7 +11,7 @@ import pytest
 import fabric
 from fabric.bus import linker, usage
 from fabric.bus.schema.records import MAX_USAGE_ROWS, OTHERS, USAGE_DAYS
-from fabric.bus.usage import Counts, Owners
+from fabric.bus.usage import Owners, UsageCounts
 from fabric.core import reports
 from fabric.protocol.usage import estimate_input_tokens
 from fabric.testing import read
@@ -132,7 +132,7 @@ def test_shards_add_up_with_prices_and_a_retired_one_still_counts(rig, tmp_path)
 async def test_days_are_kept_for_over_13_months_and_can_be_chosen(rig, stage):
     today = await usage.today(stage.shard)
     days = [today - 400, today - 31, today - 1]
-    rows = {Owners("t", key, "m"): Counts(1, 10, 2, 5, 0) for key in "ab"}
+    rows = {Owners("t", key, "m"): UsageCounts(1, 10, 2, 5, 0) for key in "ab"}
     await usage.restore(stage.shard, dict.fromkeys([today - USAGE_DAYS - 1, *days], rows))
     dates = [usage.date_of(day).isoformat() for day in days]
     assert used(rig, "day", "tenant") == {(date, "t"): (2, 20, 4, 10, 0) for date in dates}
@@ -151,7 +151,7 @@ async def test_days_are_kept_for_over_13_months_and_can_be_chosen(rig, stage):
 
 async def test_made_up_tenants_share_one_row_once_a_day_is_full(stage):
     today = await usage.today(stage.shard)
-    full = {Owners(f"t{n}", "", "m"): Counts(1, 0, 0, 0, 0) for n in range(MAX_USAGE_ROWS)}
+    full = {Owners(f"t{n}", "", "m"): UsageCounts(1, 0, 0, 0, 0) for n in range(MAX_USAGE_ROWS)}
     await usage.restore(stage.shard, {today: full})
     for tenant in ("t0", "new", "newer"):
         await stage.session.cancel(await stage.submit(tenant=tenant))
@@ -248,3 +248,10 @@ def test_metrics_show_tenants_but_never_a_callers_own_text(rig):
     ]
     assert {sample.labels["tenant"]: sample.value for sample in tokens} == {"team": 3, OTHERS: 6}
     assert b"team" not in Web(rig, rig.gateway("--no-tenant-metrics").port).get("/metrics").body
+
+
+async def test_a_caller_cannot_make_its_history_record_large(stage):
+    job = await stage.submit(requires=tuple(f"{n}{'x' * 250}" for n in range(32)))
+    await stage.session.cancel(job, "aé" * 500)
+    assert len(await stage.shard.pool.call("HGET", stage.shard.key("history"), job)) < 600
+    assert (await reports.explain(stage.session, job)).reason == "aé" * 133 + "a..."

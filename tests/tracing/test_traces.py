@@ -106,6 +106,7 @@ def test_one_trace_survives_a_failed_engine_and_two_killed_workers(rig, collecto
         "gen_ai.provider.name": "vllm",
         "gen_ai.request.model": "m",
         "gen_ai.request.stream": True,
+        "gen_ai.usage.input_tokens": 11,
         "gen_ai.usage.output_tokens": 12,
         "fabric.job.id": stream.response.headers["X-Fabric-Job-Id"],
         "fabric.attempts": 4,

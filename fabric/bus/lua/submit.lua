@@ -38,10 +38,14 @@ local function accept(id, spec_json, spec, body)
   state.callers = not spec.detached and { [id] = true } or nil
   local readers = spec.detached and '' or params.inbox
   local job = { id = id, key = KEY.job .. id, attempt = '', size = 0, readers = readers, spec = spec, state = state }
-  local fallback = spec.fallback_pools and not Fallback.is_served(spec.pool) and Fallback.choose(job)
-  if fallback then spec_json = Fallback.redirect(job, spec_json, fallback, 'had no worker in service') end
-
   local refusal = Quotas.refusal(spec)
+  -- Looking for a fallback creates pools, which a job that is refused in any of them must not leave behind.
+  local may_fall_back = spec.fallback_pools and (not refusal or refusal == 'lane_full')
+  local fallback = may_fall_back and not Fallback.is_served(spec.pool) and Fallback.choose(job)
+  if fallback then
+    spec_json = Fallback.redirect(job, spec_json, fallback, 'had no worker in service')
+    refusal = Quotas.refusal(spec)
+  end
   if refusal then return refusal end
   local uploaded = #body < spec.body_size
   if uploaded and call('STRLEN', KEY.body .. id) ~= spec.body_size then return 'needs_body' end

@@ -163,6 +163,7 @@ SHARD_KEYS = {
     "ahead": RedisKey("ahead:POOL", "zset", "while used",
         "The pool's jobs that were read but are not running, as stamp + job id, by negated priority"),
     "fallback_groups": RedisKey("fallbacks", "set", "while used", "The ids of the groups below"),
+    "stranded_groups": RedisKey("stranded", "set", "while used", "Those of them whose pool no worker fits"),
     "fallback_group": RedisKey("fallback:GROUP", "zset", "while used",
         "Queued jobs with the same pool and fallbacks, by when each may overflow"),
     "turns": RedisKey("turns", "zset", "while used", "Tenants, by the stamp of their latest assignment"),

@@ -33,7 +33,10 @@ msgspec renames them in Python, and the linker in Lua, so neither costs anything
 
 
 class Spec(Struct, frozen=True, kw_only=True, omit_defaults=True, rename=STORED_NAMES):
-    """All that is fixed about a job, except its body. Only a fallback changes `pool` and `model`."""
+    """All that is fixed about a job, except its body.
+
+    Only a fallback changes `pool` and `model`. It edits the JSON, so the first three fields keep their order.
+    """
 
     pool: str
     """The JSON array of its model, its route and what it requires."""
@@ -91,6 +94,8 @@ class Spec(Struct, frozen=True, kw_only=True, omit_defaults=True, rename=STORED_
     """This and the next two are its tenant's weight, `max_jobs` and `max_bytes`."""
     tenant_jobs: int | None = None
     tenant_bytes: int | None = None
+    tenant_budget: bool = False
+    """Whether its tenant has a limit on tokens."""
 
     def request(self, body: bytes) -> Request:
         return Request(self.route, body, self.model, self.streamed, self.content_type, self.headers)
@@ -183,8 +188,8 @@ class JobState(JobProgress, frozen=True, kw_only=True):
     # Fallback
     fallback_group: str | None = None
     """While it is queued and could fall back, the id of its group. See lua/lib/fallback.lua."""
-    failed_pools: dict[str, bool] | None = None
-    """The pools in which it used up its attempts."""
+    attempts_by_pool: dict[str, int] | None = None
+    """How many it had used in each pool when it last left that."""
     earlier_attempts: int = 0
     """How many of `attempts` were in other pools."""
 

@@ -93,7 +93,7 @@ class InferenceRoutes:
         model = await self._models.resolve(grant, job)
         if model != job.model:
             job = msgspec.structs.replace(job, model=model)
-        await self._rate_limits.check(request, grant, options.tenant)
+        await self._rate_limits.check(request, grant, options)
         return job, JobLabels(model, options.tenant, began)
 
     async def _submit_detached(

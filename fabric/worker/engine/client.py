@@ -1,13 +1,17 @@
 """Sends requests to one engine."""
 
 from collections.abc import Callable, Mapping
+from functools import partial
 from time import monotonic
 
 from msgspec.structs import replace
 
 from fabric.errors import InvalidRequest
 from fabric.jobs import AttemptResult, Head, Request, UpstreamError
-from fabric.protocol import routes
+from fabric.protocol import routes, sse
+from fabric.protocol.body import append
+from fabric.protocol.json import Json
+from fabric.protocol.params import RequestParams
 from fabric.worker.engine.address import EngineAddress
 from fabric.worker.engine.discovery import Discovery
 from fabric.worker.engine.exchange import EngineExchange, EngineLimits
@@ -31,18 +35,16 @@ class EngineClient:
         self.exchanges: set[EngineExchange] = set()
         """The requests that are open."""
         self.last_success = 0.0
-        self.refuses_usage = False
-        """Whether it has refused a request for `stream_options`, and then served it without."""
+        self._refuses_usage = False
         self._limits = limits
 
     @property
     def provider(self) -> Provider:
         return self.discovery.description.provider
 
-    @property
-    def tells_usage(self) -> bool:
-        """Whether a stream may ask it for usage on the fabric's own behalf."""
-        return not self.refuses_usage and self.provider is not SERVICE
+    def usage_request(self, params: RequestParams) -> Json | None:
+        """The fields that ask for a stream's usage on the fabric's own behalf, where that is of use."""
+        return None if self._refuses_usage or self.provider is SERVICE else params.usage_request
 
     async def send(
         self,
@@ -52,11 +54,31 @@ class EngineClient:
         leg: Leg | None = None,
         already_output: int = 0,
         at_most_once: bool = False,
+        usage_request: Json | None = None,
     ) -> AttemptResult:
         """`already_output` bytes count toward the limit on the job's size.
 
         Unless `at_most_once`, a request is sent again if a reused connection closes with no reply.
+        `usage_request` is added to the body. A hosted API that refuses it gets the request again without.
         """
+        send = partial(self._send, choose_reader, leg, already_output, at_most_once)
+        if not usage_request:
+            return await send(request)
+        result = await send(replace(request, body=append(request.body, usage_request)))
+        error = result.upstream_error if result.kind == "rejected" and not leg else None
+        if error and b"stream_options" in error.body and not sse.is_stream(error.content_type):
+            result = await send(request)
+            self._refuses_usage |= result.kind == "done"  # an error may also just quote the request
+        return result
+
+    async def _send(
+        self,
+        choose_reader: Callable[[Head], BodyReader],
+        leg: Leg | None,
+        already_output: int,
+        at_most_once: bool,
+        request: Request,
+    ) -> AttemptResult:
         body, headers, limits = request.body, request.headers, self._limits
         if leg:
             body, more = self.provider.leg_request(leg, request.route, body)

@@ -193,7 +193,7 @@ class Engine:
                 self._missing_routes[request.route] = self._discovery.restarts
         return result
 
-    async def _send(self, call: EngineCall, sink: Sink, *, may_ask_usage: bool = True) -> AttemptResult:
+    async def _send(self, call: EngineCall, sink: Sink) -> AttemptResult:
         request, route = call.request, call.request.route
         output = OutputBuffer(sink, streamed=request.streamed and not call.prefills)
         progress, hold, ids, asks_usage = None, HoldPolicy(call.hold), None, None
@@ -203,13 +203,11 @@ class Engine:
             if call.hold:
                 await probes.prefix_style(route)
                 hold = HoldPolicy(call.hold, route, probes)
-            provider, added = self._client.provider, dict[str, object]()
-            if may_ask_usage and self._client.tells_usage and not provider.sends_timings:
-                added |= (asks_usage := params.usage_request) or {}
+            provider = self._client.provider
+            asks_usage = None if provider.sends_timings else self._client.usage_request(params)
             if params.continuable and not params.echo and probes.known("token_ids") == "yes":
-                added |= provider.token_id_fields or {}
+                request = replace(request, body=append(request.body, provider.token_id_fields or {}))
                 ids = TokenIdLog(hide=not params.wants_token_ids)
-            request = replace(request, body=append(request.body, added))
 
         def choose_reader(head: Head) -> BodyReader:
             output.head, events = head, sse.is_stream(head.content_type)
@@ -229,11 +227,9 @@ class Engine:
                 return RawReader(output, hold=bool(call.hold))
             return UnaryReader(output, route)
 
-        result = await self._client.send(request, choose_reader, leg=call.leg, at_most_once=call.at_most_once)
-        if asks_usage and not call.leg and not output.written and _refuses_stream_options(result):
-            result = await self._send(call, sink, may_ask_usage=False)
-            self._client.refuses_usage |= result.kind == "done"
-        return result
+        return await self._client.send(
+            request, choose_reader, leg=call.leg, at_most_once=call.at_most_once, usage_request=asks_usage
+        )
 
     async def _confirm_missing(self, call: EngineCall) -> bool:
         """A 404 may also be about `previous_response_id`. With no prompt, a real route answers 400."""
@@ -306,12 +302,6 @@ def _asks_for_json(body: bytes, translation: Translation) -> bool:
         return bool(translation.chat_request(loads_object(body)).get("response_format"))
     except Untranslatable:
         return False
-
-
-def _refuses_stream_options(result: AttemptResult) -> bool:
-    """Some hosted APIs refuse a field that they do not know."""
-    error = result.upstream_error
-    return error is not None and result.kind == "rejected" and b"stream_options" in error.body
 
 
 def _lacks_route(result: AttemptResult) -> bool:

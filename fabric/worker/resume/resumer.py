@@ -9,7 +9,6 @@ from msgspec.structs import replace
 
 from fabric.jobs import AttemptResult, Delivered, Head
 from fabric.protocol import routes, sse
-from fabric.protocol.body import append
 from fabric.protocol.chat import parse_chunk
 from fabric.protocol.json import dumps, loads_object
 from fabric.protocol.params import RequestParams, json_schema
@@ -176,7 +175,7 @@ class Resumer:
             else HoldPolicy(False)
         )
 
-        asks_usage = progress.params.usage_request if self._client.tells_usage else None
+        asks_usage = self._client.usage_request(progress.params)
 
         def choose_reader(head: Head) -> BodyReader:
             output.head = head
@@ -188,8 +187,10 @@ class Resumer:
                 output, progress, hold=hold, stitcher=stitcher, token_ids=ids, hides_usage=bool(asks_usage)
             )
 
-        request = replace(self._request, body=append(body, asks_usage or {}))
-        return await self._client.send(request, choose_reader, leg=call.leg, already_output=already_output)
+        request = replace(self._request, body=body)
+        return await self._client.send(
+            request, choose_reader, leg=call.leg, already_output=already_output, usage_request=asks_usage
+        )
 
     def _finish(self, progress: ChatProgress) -> AttemptResult:
         """All of the answer was delivered, and only its closing events were not."""

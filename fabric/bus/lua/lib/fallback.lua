@@ -2,7 +2,8 @@
 -- output moves, so an answer is always one model's.
 --
 -- Queued jobs with the same choices form a group. What holds for a group's oldest job holds for all of
--- it, so the sweep looks at no other.
+-- it, so the sweep looks at no other. A caller can make up requirements without end, and so groups. Those
+-- that no worker fits are therefore listed apart, where they delay no other.
 local KEY = import 'schema'
 local call = import 'base'
 local now = import 'clock'
@@ -20,7 +21,8 @@ local function choices(job)
   local pools, state = {}, job.state
   if state.resume ~= 'restart' or job.spec.streamed and job.size > 0 then return pools end
   for _, pool in ipairs(job.spec.fallback_pools) do
-    if pool ~= job.spec.pool and not (state.failed_pools or {})[pool] then pools[#pools + 1] = pool end
+    local used = state.attempts_by_pool and state.attempts_by_pool[pool] or 0
+    if pool ~= job.spec.pool and used < job.spec.max_attempts then pools[#pools + 1] = pool end
   end
   return pools
 end
@@ -31,13 +33,14 @@ function Fallback.is_served(pool, free)
   local stand_in = { spec = { model = cjson.decode(pool)[1] } }
   local function in_service(worker)
     local run = Ejection.of(worker, stand_in)
-    return (not free or Worker.has_slot(worker)) and (not run or Ejection.trial_due(worker, run))
+    return not run or Ejection.trial_due(worker, run)
   end
+  local function has_slot(worker) return Worker.has_slot(worker) and in_service(worker) end
   Pool.count(pool, 0, 0) -- which workers fit a pool is known only once it exists
-  if not free then return (Pool.has(pool, in_service)) end
+  if not Pool.has(pool, in_service) then return false end
+  if not free then return true end
   Worker.sort()
-  return Pool.first(pool, KEY.free .. 'mixed', nil, in_service)
-    or Pool.first(pool, KEY.free .. 'decode', nil, in_service)
+  return Pool.first(pool, KEY.free .. 'mixed', nil, has_slot) or Pool.first(pool, KEY.free .. 'decode', nil, has_slot)
 end
 
 -- The first of the job's other pools that is served, if any.
@@ -48,13 +51,20 @@ function Fallback.choose(job, free)
 end
 
 -- Gives the job another pool and model, and returns its new spec as JSON. The old JSON is edited, since
--- cjson would round its large numbers. Those two fields are its first.
+-- cjson would round its large numbers. `Spec` begins with `pool`, `model` and `route`, in that order.
 function Fallback.redirect(job, spec_json, pool, why)
   local spec = job.spec
   job.state.fell_back = spec.model .. ' ' .. why
   spec.pool, spec.model, spec.lane = pool, cjson.decode(pool)[1], nil
   local rest = string.sub(spec_json, (string.find(spec_json, ',"route":', 1, true)))
   return '{"pool":' .. cjson.encode(pool) .. ',"model":' .. cjson.encode(spec.model) .. rest
+end
+
+-- Lists a group according to whether any worker fits its pool.
+function Fallback.list_group(group, pool)
+  local fits = call('EXISTS', KEY.pool_workers .. pool) == 1
+  call('SADD', fits and KEY.fallback_groups or KEY.stranded_groups, group)
+  call('SREM', fits and KEY.stranded_groups or KEY.fallback_groups, group)
 end
 
 -- Puts a queued job in its group, under the time from which it may overflow.
@@ -64,7 +74,7 @@ function Fallback.watch(job)
   local group = redis.sha1hex(job.spec.pool .. table.concat(pools))
   job.state.fallback_group = group
   call('ZADD', KEY.fallback_group .. group, now + (job.spec.overflow_after or NEVER), job.id)
-  call('SADD', KEY.fallback_groups, group)
+  if call('ZCARD', KEY.fallback_group .. group) == 1 then Fallback.list_group(group, job.spec.pool) end
 end
 
 function Fallback.unwatch(job)
@@ -72,15 +82,17 @@ function Fallback.unwatch(job)
   job.state.fallback_group = nil
 end
 
--- Moves a queued job to the end of its lane in another pool, where it has all its attempts again.
-function Fallback.move(job, pool, why)
-  local state = job.state
+-- Moves a queued job to the end of its lane in another pool. It has `max_attempts` in each, however often it
+-- comes back to one. `for_good` gives up those that it has left here.
+function Fallback.move(job, pool, why, for_good)
+  local state, used = job.state, job.state.attempts_by_pool or {}
+  used[job.spec.pool] = for_good and job.spec.max_attempts or state.attempts - (state.earlier_attempts or 0)
+  state.attempts_by_pool, state.earlier_attempts = used, state.attempts - (used[pool] or 0)
   if state.fallback_group then Fallback.unwatch(job) end
   Lane.remove(job)
   Pool.count(job.spec.pool, -1, 0)
   call('HSET', job.key, 'spec', Fallback.redirect(job, call('HGET', job.key, 'spec'), pool, why))
-  state.earlier_attempts, state.model, state.crashes, state.suspect = state.attempts, nil, nil, nil
-  state.failed_on, state.failure_streak, state.retry_at, state.held_against = nil, nil, nil, nil
+  state.model, state.failed_on, state.failure_streak, state.retry_at, state.held_against = nil, nil, nil, nil, nil
   if Lane.push(job) then Quotas.charge_lane(Lane.id(job.spec), job.spec.tenant) end
   Pool.count(pool, 1, 0)
   Lane.wait(job)

@@ -19,17 +19,25 @@ local function count(job, result)
   return output > 0 and state.input_estimate or 0, 0, math.min(output, MAX), output > 0
 end
 
+-- A caller can make a job's reason and requirements long, and nobody is charged for the history.
+local MAX_TEXT = 400
+local function shorten(text)
+  if not text or #text <= MAX_TEXT then return text end
+  return string.gsub(string.sub(text, 1, MAX_TEXT), '[\192-\255][\128-\191]*$', '') .. '...' -- no half of a character
+end
+
 -- Takes a job that has just ended. `result` is as for `Lifecycle.finish`.
 function History.add(job, result)
   local spec, state = job.spec, job.state
   local input, cached, output, estimated = count(job, result)
   Usage.add(spec, input, cached, output, estimated)
   if setting('history') == 0 then return end
+  local requires = #spec.pool <= MAX_TEXT and spec.requires or nil
   ids[#ids + 1], fields[#fields + 1] = job.id, job.id
   fields[#fields + 1] = table.concat({ PACK.EndedJob {
-    state = state.phase, code = state.code, reason = state.reason, tenant = spec.tenant, key = spec.key,
+    state = state.phase, code = state.code, reason = shorten(state.reason), tenant = spec.tenant, key = spec.key,
     name = spec.name, model = spec.model, fell_back = state.fell_back, route = spec.route,
-    requires = spec.requires, priority = spec.priority, detached = spec.detached, streamed = spec.streamed,
+    requires = requires, priority = spec.priority, detached = spec.detached, streamed = spec.streamed,
     submitted = state.submitted, started = state.started, began = state.began, first_output = state.first_output,
     ended = state.ended, attempts = state.attempts, worker = state.worker_name, setbacks = state.failed_attempts,
     input_tokens = input, cached_tokens = cached, output_tokens = output, estimated = estimated,

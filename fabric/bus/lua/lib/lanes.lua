@@ -98,7 +98,7 @@ function Lane.assign(job, worker)
   if lane and lane.weight then
     lane.turn_used = ((lane.turn_used or 0) + 1) % lane.weight
     Lane.put(Lane.id(job.spec), lane)
-    if lane.turn_used > 0 then return end
+    if lane.turn_used > 0 and lane.unread > 0 then return end
   end
   call('ZADD', KEY.turns, stamp(), job.spec.tenant)
 end

@@ -172,7 +172,7 @@ function Lifecycle.requeue(job, reason, blamed, lost)
   state.failed_attempts = state.failed_attempts or {}
   table.insert(state.failed_attempts, {
     worker = state.worker_name, began = state.began / 1000, ended = now / 1000, reason = reason,
-    delivered = job.spec.streamed and job.size or 0, lost = lost or nil,
+    delivered = job.spec.streamed and job.size or 0, lost = lost or nil, model = job.spec.name and job.spec.model,
   })
   if #state.failed_attempts > 20 then table.remove(state.failed_attempts, 1) end
   if state.counted and not blamed then state.attempts = state.attempts - 1 end
@@ -215,21 +215,20 @@ end
 -- `AttemptResult` in fabric/jobs.py. For `result.verdict`, see `Outliers.judge`.
 function Lifecycle.fail(job, worker, result)
   local state = job.state
-  -- After two crashes, suspects still run side by side. If the engine crashes again any of them may be
-  -- the cause, so that attempt is not counted, and from then on they run apart.
-  local shared = result.kind == 'crashed' and state.crashes == 2
+  -- Suspects run side by side until their fourth crash: see `isolation_allows` in placement.lua. If the engine
+  -- crashes then, any of them may be the cause, so that attempt is not counted.
+  local shared = result.kind == 'crashed' and state.suspect and state.crashes < 4
     and (Worker.get(worker).suspects_shared_at or 0) >= state.began
   local excused = result.verdict == 'excused'
   local blamed = state.counted and result.kind ~= 'unreachable' and not (shared or excused)
   local out_of_attempts = result.verdict == 'final'
     or blamed and state.attempts - (state.earlier_attempts or 0) >= job.spec.max_attempts
   local lost = result.lost and worker == state.worker
-  local fallback = out_of_attempts and job.spec.fallback_pools and Fallback.choose(job)
+  local may_repeat = job.spec.max_attempts > 1 or result.verdict == 'final' -- then the engine did not run it
+  local fallback = out_of_attempts and may_repeat and job.spec.fallback_pools and Fallback.choose(job)
   if fallback then
-    state.failed_pools = state.failed_pools or {}
-    state.failed_pools[job.spec.pool] = true
     Lifecycle.requeue(job, result.reason, blamed, lost)
-    return Fallback.move(job, fallback, 'failed every attempt')
+    return Fallback.move(job, fallback, 'failed every attempt', true)
   end
   if Lifecycle.finish_unless_resumable(job, result.reason, out_of_attempts, result) then return end
 

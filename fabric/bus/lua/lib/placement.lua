@@ -70,9 +70,12 @@ end
 
 -- A job that was running in three engine crashes may be their cause, or a bystander. Running such
 -- suspects apart shows which. While a worker's engine survives them, it takes twice as many every 2 s.
+-- That may bring the culprit back among them, so after a fourth crash a job has its last attempt alone.
 local function isolation_allows(job, worker)
   local DOUBLES_EVERY = 2000
-  if (job.state.crashes or 0) < 3 or worker.suspects == 0 then return true end
+  local state = job.state
+  if (state.crashes or 0) < 3 or worker.suspects == 0 then return true end
+  if state.crashes > 3 and state.attempts + 1 >= job.spec.max_attempts then return false end
   return worker.suspects < 2 ^ math.floor((now - (worker.first_suspect or now)) / DOUBLES_EVERY)
 end
 

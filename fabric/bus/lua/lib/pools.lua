@@ -60,8 +60,10 @@ function Pool.index(id, pool)
   if pool.queued + pool.running == 0 then call('ZADD', KEY.idle_pools, now, id) end
 end
 
+-- Returns whether there may be more.
 function Pool.delete_idle(since)
-  for _, id in ipairs(call('ZRANGE', KEY.idle_pools, '-inf', since, 'BYSCORE', 'LIMIT', 0, BATCH)) do
+  local idle = call('ZRANGE', KEY.idle_pools, '-inf', since, 'BYSCORE', 'LIMIT', 0, BATCH)
+  for _, id in ipairs(idle) do
     call('ZREM', KEY.idle_pools, id)
     local pool = Pool.get(id)
     if pool and pool.queued + pool.running == 0 then
@@ -69,6 +71,7 @@ function Pool.delete_idle(since)
       Pool.put(id, false)
     end
   end
+  return #idle == BATCH
 end
 
 -- Puts a worker in the pools that this profile fits, and in no others. With no profile, in none.

@@ -96,6 +96,7 @@ local function fall_back(group)
   local id, overflows_at = unpack(call('ZRANGE', key, 0, 0, 'WITHSCORES'))
   if not id then
     call('SREM', KEY.fallback_groups, group)
+    call('SREM', KEY.stranded_groups, group)
     return false
   end
   local ok, job = pcall(Job.get, id)
@@ -105,25 +106,27 @@ local function fall_back(group)
   local served = Fallback.is_served(job.spec.pool)
   -- An overflow needs a free slot. In another queue the job could wait longer than in its own.
   local pool = (not served or tonumber(overflows_at) <= now) and Fallback.choose(job, served)
-  if not pool then return false end
+  if not pool then return Fallback.list_group(group, job.spec.pool) end
   Fallback.move(job, pool, served and 'had no free slot in time' or 'had no worker in service')
   if served then dispatch() end
-  return true
+  return not served or job.state.phase ~= 'queued'
 end
 
 local function move_to_fallbacks(budget)
   local MAX_GROUPS = 32
-  for _, group in ipairs(call('SRANDMEMBER', KEY.fallback_groups, MAX_GROUPS)) do
-    while budget > 0 and guard(nil, fall_back, group) do budget = budget - 1 end
+  for _, list in ipairs({ KEY.fallback_groups, KEY.stranded_groups }) do
+    for _, group in ipairs(call('SRANDMEMBER', list, MAX_GROUPS)) do
+      while budget > 0 and guard(nil, fall_back, group) do budget = budget - 1 end
+    end
   end
   return budget
 end
 
 -- A lane that never empties would keep a consumer for every worker that ever read it. Deleting an idle
--- consumer is safe, since reading creates it again.
+-- consumer is safe, since reading creates it again. Returns whether more pools are due to go.
 local function delete_unused()
   local POOL_IDLE = 1000
-  Pool.delete_idle(now - POOL_IDLE)
+  local more = Pool.delete_idle(now - POOL_IDLE)
   for _, id in ipairs(call('HRANDFIELD', KEY.lanes, 2)) do
     for _, consumer in ipairs(Lane.get(id) and call('XINFO', 'CONSUMERS', KEY.lane .. id, GROUP) or {}) do
       local name, pending = consumer[2], consumer[4]
@@ -136,6 +139,7 @@ local function delete_unused()
   end
   local tenants_kept = call('EXISTS', KEY.backlog) * setting('max_lanes')
   call('ZREMRANGEBYRANK', KEY.turns, 0, -tenants_kept - 1)
+  return more
 end
 
 -- After a gap between sweeps, or on another server, Redis itself was away, so workers and readers only
@@ -168,7 +172,7 @@ function Sweep.run()
   if now >= grace then budget = move_to_fallbacks(budget) end
   local behind = budget == 0 or end_overdue_jobs(budget, grace) == 0
   if was_behind or math.floor(now / CLEAN_EVERY) ~= math.floor((swept or 0) / CLEAN_EVERY) then
-    guard(nil, delete_unused)
+    behind = guard(nil, delete_unused) or behind
     behind = guard(nil, audit) or behind
     behind = guard(nil, History.trim) or behind -- the setting may have been lowered
   end

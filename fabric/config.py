@@ -60,9 +60,8 @@ class ModelName(Struct, frozen=True, kw_only=True, omit_defaults=True):
     fallback: tuple[Name, ...] = ()
     overflow_after: Seconds | None = None
 
-    @property
-    def targets(self) -> tuple[str, ...]:
-        return (*self.to, *self.fallback)
+    def targets(self, with_idle: bool = True) -> tuple[str, ...]:
+        return (*(target for target, weight in self.to.items() if weight or with_idle), *self.fallback)
 
     def pick(self, session: str | None) -> str:
         """One of `to`. A session is placed by rendezvous hashing, so new weights move as few as they can."""
@@ -79,8 +78,8 @@ class ModelName(Struct, frozen=True, kw_only=True, omit_defaults=True):
 class Price(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """For a million tokens, in any one currency."""
 
-    input: Amount
-    output: Amount
+    input: Amount = 0
+    output: Amount = 0
     cached: Amount | None = None
     """For input tokens that came from the prefix cache. By default, that of the others."""
 
@@ -102,10 +101,12 @@ class FleetConfig(Struct, kw_only=True, omit_defaults=True):
     def price_of(self, model: str) -> Price | None:
         return self.prices.get(model) or self.prices.get(model.removesuffix(":latest"))
 
-    def behind(self, name: str) -> list[str]:
-        """All the served models that a name leads to, whatever their weights."""
+    def behind(self, name: str, *, with_idle: bool = False) -> list[str]:
+        """The served models that a name leads to. `with_idle` includes those that have a weight of 0."""
         return [
-            each for each in self._reachable(name) if each not in self.models or self._serves_itself(each)
+            each
+            for each in self._reachable(name, with_idle)
+            if each not in self.models or each in self.models[each].targets(with_idle)
         ]
 
     def choose(self, name: str, session: str | None) -> tuple[list[str], float | None]:
@@ -136,8 +137,8 @@ class FleetConfig(Struct, kw_only=True, omit_defaults=True):
                 raise InvalidRequest(f"The model name {name!r} needs a target with a weight above 0.")
             if entry.overflow_after and not entry.fallback:
                 raise InvalidRequest(f"The model name {name!r} has no fallback to overflow to.")
-            old = before.models[name].targets if name in before.models else ()
-            for target in entry.targets:
+            old = before.models[name].targets() if name in before.models else ()
+            for target in entry.targets():
                 if (target in self.models and target != name) or find_model(target, served):
                     continue
                 if target != name and target in before.models:
@@ -147,7 +148,7 @@ class FleetConfig(Struct, kw_only=True, omit_defaults=True):
                         f"The model name {name!r} cannot point at {target!r}, which no worker has served."
                     )
         try:
-            graph = {name: set(entry.targets) - {name} for name, entry in self.models.items()}
+            graph = {name: set(entry.targets()) - {name} for name, entry in self.models.items()}
             graphlib.TopologicalSorter(graph).prepare()
         except graphlib.CycleError as error:
             circle = " -> ".join(reversed(error.args[1]))
@@ -156,17 +157,13 @@ class FleetConfig(Struct, kw_only=True, omit_defaults=True):
             if len(self._reachable(name)) > MAX_BEHIND + 1:
                 raise InvalidRequest(f"The model name {name!r} leads to over {MAX_BEHIND} names and models.")
 
-    def _serves_itself(self, name: str) -> bool:
-        return name in self.models[name].targets
-
-    def _reachable(self, name: str) -> list[str]:
+    def _reachable(self, name: str, with_idle: bool = True) -> list[str]:
         """The name and all that it leads to. It stops once that is over the limit."""
         found = [name]
         for each in found:
             if each in self.models and len(found) <= MAX_BEHIND + 1:
-                found += (
-                    t for t in dict.fromkeys(self.models[each].targets[: 2 * MAX_BEHIND]) if t not in found
-                )
+                seen = set(found)
+                found.extend(t for t in dict.fromkeys(self.models[each].targets(with_idle)) if t not in seen)
         return found
 
 

@@ -29,6 +29,7 @@ from fabric.bus.schema import layout, messages, records
 from fabric.fleet import Profile, ShardSettings
 from fabric.jobs import JobResult
 from fabric.protocol import routes
+from fabric.protocol.usage import BYTES_PER_TOKEN
 
 _IMPORT = re.compile(r" *local ([\w, ]+) = import '(\w+)'")
 _EXPORT = re.compile(r"return ([\w, ]+)")
@@ -150,6 +151,8 @@ def _constants() -> dict[str, object]:
         "USAGE_DAYS": records.USAGE_DAYS,
         "MAX_USAGE_ROWS": records.MAX_USAGE_ROWS,
         "MAX_SPENDERS": records.MAX_SPENDERS,
+        "BYTES_PER_TOKEN": BYTES_PER_TOKEN,
+        "EMBEDDINGS": routes.EMBEDDINGS,
         "OTHERS": records.OTHERS,
         "OUTDATED": messages.OUTDATED.decode(),
         "WITH_ERRORS": messages.WITH_ERRORS.decode(),

@@ -58,6 +58,12 @@ def warn_of_unknown(models: Iterable[str], known: Collection[str]) -> None:
             note(f"Warning: no worker has served {model!r} yet. Give each model its own --model.")
 
 
+def warn_of_unserved(priced: Iterable[str], served: Collection[str]) -> None:
+    for model in priced:
+        if not find_model(model, served):
+            note(f"Warning: no worker has served {model!r} lately. Prices are for served models, not names.")
+
+
 def describe(settings: Mapping[str, Any]) -> str:
     """Those that are set, under their flags' names."""
     shown = ((name, _show(name, value)) for name, value in settings.items() if value is not False)

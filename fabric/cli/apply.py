@@ -5,12 +5,13 @@ from typing import Annotated, Any
 
 import typer
 
-from fabric.cli._ask import steer
-from fabric.cli._limits import print_changes
+from fabric.cli._ask import ask, operator
+from fabric.cli._limits import print_changes, warn_of_unknown, warn_of_unserved
 from fabric.cli._options import RedisUrl
 from fabric.cli._print import note
 from fabric.config import SECTIONS, FleetConfig, parse
 from fabric.core.operator import KINDS
+from fabric.core.session import Session
 from fabric.errors import InvalidRequest
 from fabric.files import read_toml, setting_name
 
@@ -28,10 +29,16 @@ def command(
         others.clear()
         for section in SECTIONS:
             entries, in_file = getattr(config, section), getattr(wanted, section)
-            others.extend(entries.keys() - in_file.keys())
+            others.extend(f"{KINDS[section]} {name}" for name in entries.keys() - in_file.keys())
             setattr(config, section, in_file if prune else entries | in_file)
 
-    print_changes(steer(redis, lambda operator: operator.edit(change, dry_run=dry_run)))
+    async def apply(session: Session) -> None:
+        print_changes(await operator(session).edit(change, dry_run=dry_run))
+        allowed = {model for tenant in wanted.tenants.values() for model in tenant.models}
+        warn_of_unknown(sorted(allowed), {*await session.models(), *wanted.models})
+        warn_of_unserved(wanted.prices, await session.served_models())
+
+    ask(redis, apply)
     if others and not prune:
         note(
             f"Not in the file, and left as they are: {', '.join(sorted(others)[:20])}. --prune removes them."
@@ -50,8 +57,20 @@ def _read(path: Path) -> FleetConfig:
             what = f"the {KINDS[section]} {name!r:.80} in {path}"
             if not isinstance(values, dict):
                 raise InvalidRequest(f"Give {what} a table of its own, as in [{section}.NAME].")
+            if _has_stray_table(values):
+                raise InvalidRequest(
+                    f'In {what}, a dot makes a table. Quote a name that has one: "llama-3.1-8b".'
+                )
             getattr(config, section)[name] = parse(SECTIONS[section], _settings(values, what), what)
     return config
+
+
+def _has_stray_table(entry: dict[str, Any]) -> bool:
+    """The only table in an entry is `to`, and that has none."""
+    for name, value in entry.items():
+        if isinstance(value, dict) and (setting_name(name) != "to" or dict in map(type, value.values())):
+            return True
+    return False
 
 
 def _settings(table: dict[str, Any], where: str) -> dict[str, Any]:

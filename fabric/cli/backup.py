@@ -1,6 +1,5 @@
 """`fabric backup`"""
 
-import collections
 import os
 import tempfile
 from pathlib import Path
@@ -21,25 +20,32 @@ def command(
     file: Annotated[Path, typer.Argument(metavar="FILE", help="Replaced only once the backup is whole.")],
     redis: RedisUrl = None,
 ) -> None:
-    """Save the keys, as digests, and the usage. `fabric export` saves the rest."""
+    """Save the keys, as digests, the usage, and all that `fabric export` prints."""
     if not file.parent.is_dir() or (file.exists() and not file.is_file()):
         raise InvalidRequest(f"{file} must be a plain file, in a folder that exists.")
+    if file.exists() and not _may_replace(file):
+        raise InvalidRequest(f"{file} is there already, and is no backup. Choose another name.")
     with tempfile.TemporaryDirectory(dir=file.parent) as folder:
         partial = Path(folder, "backup")
         partial.touch(0o600)
         with partial.open("wb") as output:
-            lines = ask(redis, lambda session: _write(session, output))
+            keys = ask(redis, lambda session: _write(session, output))
             output.flush()
             os.fsync(output.fileno())
         partial.replace(file)
-    note(
-        f"Saved {lines[backup.BackupKey]:,} key(s) and {lines[backup.BackupDay]:,} day(s) of usage in {file}."
-    )
+    note(f"Saved the configuration, {keys:,} key(s) and the usage in {file}.")
 
 
-async def _write(session: Session, output: IO[bytes]) -> collections.Counter[type]:
-    lines = collections.Counter[type]()
+def _may_replace(file: Path) -> bool:
+    with file.open("rb") as existing:
+        start = existing.read(32)
+    return not start or b'{"type":"start",' in start
+
+
+async def _write(session: Session, output: IO[bytes]) -> int:
+    """Returns how many keys there are."""
+    keys = 0
     async for line in backup.dump(session):
         output.write(msgspec.json.encode(line) + b"\n")
-        lines[type(line)] += 1
-    return lines
+        keys += isinstance(line, backup.BackupKey)
+    return keys

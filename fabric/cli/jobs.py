@@ -1,5 +1,6 @@
 """`fabric jobs`"""
 
+import collections
 from collections.abc import Iterator
 from typing import Annotated
 
@@ -146,14 +147,20 @@ def _facts(job: JobStatus) -> list[Line]:
 
 
 def _phases(job: JobStatus) -> str:
-    """Failed attempts and their backoffs count toward the phase that they fell in."""
+    """The time that it waited includes that between attempts."""
     if not job.ended:
         return ""
-    phases = {"queued": (job.started or job.ended) - job.submitted}
-    if job.started and job.first_output:
-        phases |= {"prefill": job.first_output - job.started, "decoding": job.ended - job.first_output}
-    elif job.started:
-        phases["running"] = job.ended - job.started
+    attempts = [(attempt.began, attempt.ended) for attempt in job.setbacks]
+    if job.began and (not job.setbacks or job.began >= job.setbacks[-1].ended):
+        attempts.append((job.began, job.ended))
+    phases = collections.defaultdict[str, float](float)
+    phases["queued"] = job.ended - job.submitted - sum(ended - began for began, ended in attempts)
+    for began, ended in attempts:
+        if not job.first_output or ended < job.first_output:
+            phases["running" if ended == job.ended else "failed attempts"] += ended - began
+        else:
+            phases["prefill"] += max(job.first_output - began, 0)
+            phases["decoding"] += ended - max(job.first_output, began)
     return ", ".join(f"{name} {duration(seconds)}" for name, seconds in phases.items())
 
 

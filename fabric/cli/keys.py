@@ -1,5 +1,6 @@
 """`fabric keys`"""
 
+from collections.abc import Sequence
 from typing import Annotated, Any
 
 import msgspec
@@ -60,10 +61,8 @@ def create(
     key = parse(ApiKey, {"name": name, "tenant": name} | _given(context), f"the key {name!r:.80}")
 
     async def make(session: Session) -> str:
-        known = await session.models() if model else []
-        secret = await operator(session).create_key(key)
-        limits.warn_of_unknown(key.models, known)
-        return secret
+        await _warn(session, key.models, tenant)
+        return await operator(session).create_key(key)
 
     typer.echo(ask(redis, make))
 
@@ -95,7 +94,7 @@ def update(
 
     async def change(session: Session) -> None:
         limits.print_changes(await operator(session).update_key(name, changes))
-        limits.warn_of_unknown(model or (), await session.models() if model else [])
+        await _warn(session, model or (), tenant)
 
     ask(redis, change)
 
@@ -111,7 +110,7 @@ def rotate(
     """Give a key a new secret and print it, this once. Its settings, usage and budgets stay."""
     if not 0 <= overlap <= _LONGEST_OVERLAP:
         raise InvalidRequest(f"--overlap must be from 0 to {_LONGEST_OVERLAP:,} seconds.")
-    typer.echo(steer(redis, lambda operator: operator.rotate_key(name, overlap)))
+    typer.echo(steer(redis, lambda admin: admin.rotate_key(name, overlap)))
 
 
 @command.command("list")
@@ -134,14 +133,23 @@ def show(as_json: AsJson = False, redis: RedisUrl = None) -> None:
 @command.command()
 def revoke(name: str, redis: RedisUrl = None) -> None:
     """Stop a key from working. Its jobs go on: see `fabric jobs cancel --tenant`."""
-    steer(redis, lambda operator: operator.revoke_key(name))
+    steer(redis, lambda admin: admin.revoke_key(name))
     note(f"Revoked {name}.")
+
+
+async def _warn(session: Session, models: Sequence[str], tenant: str | None) -> None:
+    """Of what may be a typing error."""
+    limits.warn_of_unknown(models, await session.models() if models else [])
+    if tenant and (tenants := (await session.config()).tenants) and tenant not in tenants:
+        note(f"Warning: unlike others, the tenant {tenant!r} has no limits. See `fabric tenants list`.")
 
 
 def _given(context: typer.Context) -> dict[str, Any]:
     settings = limits.given(context, _SETTINGS)
     if settings.get("defaults"):
         settings["defaults"] = dict(map(_option, settings["defaults"]))
+    if settings.get("requires"):  # commas part them, as in the header
+        settings["requires"] = [name.strip() for each in settings["requires"] for name in each.split(",")]
     if settings.get("expires") is not None:
         settings["expires"] = future(settings["expires"]).timestamp()
     return settings

@@ -6,8 +6,8 @@ from typing import Annotated, Any
 import msgspec
 import typer
 
-from fabric.cli._ask import ask, steer
-from fabric.cli._limits import describe, print_changes
+from fabric.cli._ask import ask, operator, steer
+from fabric.cli._limits import describe, print_changes, warn_of_unserved
 from fabric.cli._options import AsJson, RedisUrl
 from fabric.cli._print import note, print_json, print_lines, table
 from fabric.core.session import Session
@@ -37,7 +37,7 @@ def set_name(
 ) -> None:
     """Make NAME a model to every caller. This replaces all that NAME stood for."""
     values = {"to": _weights(to), "fallback": fallback or (), "overflow_after": overflow_after}
-    print_changes(steer(redis, lambda operator: operator.set("models", name, values)))
+    print_changes(steer(redis, lambda admin: admin.set("models", name, values)))
 
 
 @command.command()
@@ -49,13 +49,19 @@ def price(
     remove: Annotated[bool, typer.Option("--remove", help="Take its prices away.")] = False,
     redis: RedisUrl = None,
 ) -> None:
-    """Give a served model prices, for the cost column of `fabric usage`."""
-    if remove == ((input, output, cached) != (None, None, None)):
+    """Give a served model prices, for the cost column of `fabric usage`. Those not named stay."""
+    prices = {"input": input, "output": output, "cached": cached}
+    changes = {name: value for name, value in prices.items() if value is not None}
+    if remove == bool(changes):
         raise InvalidRequest("Give either prices, with --input and --output, or --remove.")
-    values = {"input": input or 0, "output": output or 0, "cached": cached}
-    print_changes(
-        steer(redis, lambda o: o.remove("prices", model) if remove else o.set("prices", model, values))
-    )
+
+    async def change(session: Session) -> None:
+        if remove:
+            return print_changes(await operator(session).remove("prices", model))
+        print_changes(await operator(session).update("prices", model, changes))
+        return warn_of_unserved([model], await session.served_models())
+
+    ask(redis, change)
 
 
 @command.command("list")
@@ -82,7 +88,7 @@ def show(as_json: AsJson = False, redis: RedisUrl = None) -> None:
 @command.command()
 def remove(name: str, redis: RedisUrl = None) -> None:
     """Remove a model name, or forget a model that no worker serves."""
-    print_changes(steer(redis, lambda operator: operator.remove_model(name)))
+    print_changes(steer(redis, lambda admin: admin.remove_model(name)))
 
 
 async def _models(session: Session) -> list[dict[str, Any]]:

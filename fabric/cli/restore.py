@@ -17,11 +17,11 @@ def command(
     file: Annotated[Path, typer.Argument(metavar="FILE", help="From `fabric backup`.")],
     redis: RedisUrl = None,
 ) -> None:
-    """Add the keys and the usage that Redis lacks. A key that was revoked since the backup comes back too."""
+    """Add what Redis lacks of a backup. A key that was revoked since then comes back too."""
     records = backup.read(read_text(file).split("\n"), str(file))
 
     async def restore(session: Session) -> None:
-        keys, days = await backup.restore(session, records)
+        keys, days = await backup.restore(session, operator(session), records)
         await operator(session).note("restore", "backup", ascii(file.name)[1:-1], keys=keys)
         note(f"Restored {len(keys):,} key(s), and the usage of {days:,} day(s).")
         if keys:

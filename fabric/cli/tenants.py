@@ -42,7 +42,7 @@ def set_tenant(
     changes = limits.given(context, Tenant.__struct_fields__)
 
     async def change(session: Session) -> None:
-        limits.print_changes(await operator(session).update_tenant(name, changes))
+        limits.print_changes(await operator(session).update("tenants", name, changes))
         limits.warn_of_unknown(model or (), await session.models() if model else [])
 
     ask(redis, change)
@@ -76,4 +76,4 @@ def show(as_json: AsJson = False, redis: RedisUrl = None) -> None:
 @command.command()
 def remove(name: str, redis: RedisUrl = None) -> None:
     """Take away a tenant's limits. Its keys go on working, and its usage stays."""
-    limits.print_changes(steer(redis, lambda operator: operator.remove("tenants", name)))
+    limits.print_changes(steer(redis, lambda admin: admin.remove("tenants", name)))

@@ -1,4 +1,4 @@
-"""Backups of keys and usage, as JSON lines. Keys are in them only as digests."""
+"""Backups of keys, usage and the configuration, as JSON lines. Keys are in them only as digests."""
 
 import collections
 import datetime
@@ -8,12 +8,14 @@ from typing import Annotated, Literal
 import msgspec
 from msgspec import Meta, Struct
 
-from fabric.bus import admin, usage
+from fabric.bus import admin, config_store, usage
 from fabric.bus.api_keys import ApiKey, ApiKeys
 from fabric.bus.keys import MAX_SHARDS
 from fabric.bus.schema.records import USAGE_COUNTS
 from fabric.bus.usage import Owners, UsageCounts
+from fabric.config import FleetConfig
 from fabric.core.inspector import Inspector
+from fabric.core.operator import Operator
 from fabric.core.reports import usage_days
 from fabric.errors import InvalidRequest
 
@@ -25,6 +27,8 @@ class BackupStart(Struct, tag="start"):
     format: Literal[1]
     salt: Hex | None
     """What the tickets of idempotent jobs are derived from."""
+    config: FleetConfig
+    """Without it, restored keys would be free of their tenants' limits."""
 
 
 class BackupKey(Struct, tag="key"):
@@ -49,7 +53,7 @@ _decode = msgspec.json.Decoder(BackupLine).decode
 
 async def dump(inspector: Inspector) -> AsyncIterator[BackupLine]:
     table = await ApiKeys(inspector.bus).table()
-    yield BackupStart(1, table.salt)
+    yield BackupStart(1, table.salt, (await config_store.load(inspector.bus))[1])
     for digest, key in table.keys.items():
         yield BackupKey(digest, key)
     async for shard, day, rows in usage_days(inspector):
@@ -80,7 +84,9 @@ def read(lines: Iterable[str], name: str) -> list[BackupLine]:
     return records
 
 
-async def restore(inspector: Inspector, records: Iterable[BackupLine]) -> tuple[list[str], int]:
+async def restore(
+    inspector: Inspector, operator: Operator, records: Iterable[BackupLine]
+) -> tuple[list[str], int]:
     """Adds what Redis lacks. Returns the names of the keys that it added, and the number of days."""
     bus, keys, added, salt = inspector.bus, ApiKeys(inspector.bus), [], None
     shards = collections.defaultdict[int, dict[int, dict[Owners, UsageCounts]]](dict)
@@ -88,6 +94,7 @@ async def restore(inspector: Inspector, records: Iterable[BackupLine]) -> tuple[
         match record:
             case BackupStart():
                 salt = record.salt
+                await operator.restore(record.config)
             case BackupKey() if await keys.add(record.key, record.digest, salt):
                 added.append(record.key.name)
             case BackupDay():

@@ -2,7 +2,7 @@
 
 import logging
 import secrets
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import msgspec
@@ -11,7 +11,7 @@ from msgspec import Struct
 from fabric.bus import admin, config_store
 from fabric.bus.api_keys import ApiKey, ApiKeys
 from fabric.bus.schema.records import AuditEntry
-from fabric.config import SECTIONS, FleetConfig, Tenant, check_name, parse
+from fabric.config import SECTIONS, FleetConfig, check_name, parse
 from fabric.core.inspector import Inspector
 from fabric.errors import FabricError, InvalidRequest
 from fabric.fleet import find_model
@@ -27,12 +27,15 @@ class Operator:
         self._inspector, self._who = inspector, who
         self._keys = ApiKeys(inspector.bus)
 
-    async def edit(self, change: Callable[[FleetConfig], None], *, dry_run: bool = False) -> list[AuditEntry]:
+    async def edit(
+        self, change: Callable[[FleetConfig], None], *, dry_run: bool = False, known: Iterable[str] = ()
+    ) -> list[AuditEntry]:
         """Makes all of a change to the configuration or none of it, and returns what it changed.
 
-        `change` edits a copy. It is called again if someone else was quicker.
+        `change` edits a copy. It is called again if someone else was quicker. A model name may point at a
+        `known` model as at a served one.
         """
-        bus, served = self._inspector.bus, await self._inspector.served_models()
+        bus, served = self._inspector.bus, {*await self._inspector.served_models(), *known}
         while True:
             version, before = await config_store.load(bus)
             after = FleetConfig(**{section: dict(getattr(before, section)) for section in SECTIONS})
@@ -57,14 +60,27 @@ class Operator:
         entry = parse(SECTIONS[section], values, f"the {KINDS[section]} {name!r:.80}")
         return await self.edit(lambda config: getattr(config, section).update({name: entry}))
 
-    async def update_tenant(self, name: str, changes: Mapping[str, object]) -> list[AuditEntry]:
+    async def update(self, section: str, name: str, changes: Mapping[str, object]) -> list[AuditEntry]:
         """Changes only the settings that are named. None puts one back to its default."""
+        kind = SECTIONS[section]
 
         def update(config: FleetConfig) -> None:
-            values = _changed(config.tenants.get(name, Tenant()), changes)
-            config.tenants[name] = parse(Tenant, values, f"the tenant {name!r:.80}")
+            entries = getattr(config, section)
+            values = _changed(entries.get(name) or kind(), changes)
+            entries[name] = parse(kind, values, f"the {KINDS[section]} {name!r:.80}")
 
         return await self.edit(update)
+
+    async def restore(self, saved: FleetConfig) -> list[AuditEntry]:
+        """Adds the entries that are missing, although the workers of their models may not be back yet."""
+
+        def add(config: FleetConfig) -> None:
+            for section in SECTIONS:
+                setattr(config, section, getattr(saved, section) | getattr(config, section))
+
+        return await self.edit(
+            add, known=(model for name in saved.models for model in saved.behind(name, with_idle=True))
+        )
 
     async def remove(self, section: str, name: str) -> list[AuditEntry]:
         def remove(config: FleetConfig) -> None:
@@ -95,7 +111,7 @@ class Operator:
         return secret
 
     async def update_key(self, name: str, changes: Mapping[str, Any]) -> list[AuditEntry]:
-        """As `update_tenant`. New `defaults` are added to the key's own."""
+        """As `update`. New `defaults` are added to the key's own."""
 
         def update(key: ApiKey) -> ApiKey:
             defaults = {"defaults": key.defaults | changes["defaults"]} if changes.get("defaults") else {}

@@ -124,7 +124,9 @@ class RoutingTable:
         """Which of the models behind a name may answer one job. With `any_target`, weights do not matter."""
         session = options.session and f"{options.tenant} {options.session}"
         targets, overflow_after = self.config.choose(name, session)
-        models = dict.fromkeys([*map(self._served, targets), *(self._behind(name) if any_target else ())])
+        models = dict.fromkeys(
+            [*map(self._served, targets), *(self._behind(name, with_idle=True) if any_target else ())]
+        )
         usable = [model for model in models if route in self.routes.get(model, (route,))] or list(models)
         # Redis chooses among the workers of a job's own shard, so the shard must be that of a served model.
         fleet = self._fleet
@@ -134,8 +136,8 @@ class RoutingTable:
     def _served(self, target: str) -> str:
         return find_model(target, self.routes) or target
 
-    def _behind(self, name: str) -> list[str]:
-        return [self._served(target) for target in self.config.behind(name)]
+    def _behind(self, name: str, *, with_idle: bool = False) -> list[str]:
+        return [self._served(target) for target in self.config.behind(name, with_idle=with_idle)]
 
     def shard_for(self, model: str, route: str, options: JobOptions) -> int:
         """The less loaded of two shards with a worker for the job, or the one that its key hashes to."""

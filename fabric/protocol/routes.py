@@ -20,6 +20,9 @@ SCORE = "/score"
 JSON_REPLIES = (CHAT, COMPLETIONS, EMBEDDINGS, RERANK, RESPONSES, MESSAGES, COUNT_TOKENS, MODERATIONS)
 """Where a successful reply that is not an SSE stream must be JSON."""
 
+METERED = (CHAT, COMPLETIONS, RESPONSES, MESSAGES, EMBEDDINGS)
+"""Where tokens are estimated if the engine does not count them."""
+
 TOKENIZING = (COUNT_TOKENS, TOKENIZE)
 """Where an engine runs only its tokenizer, so that a job needs no slot."""
 

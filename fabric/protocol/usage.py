@@ -6,7 +6,8 @@ from msgspec import Struct
 
 from fabric.protocol.json import as_object
 
-_BYTES_PER_TOKEN = 4
+BYTES_PER_TOKEN = 4
+"""About right for English, and used only for estimates."""
 _ENCODED_MEDIA = re.compile(rb'(?:;base64,|"data": ?")[A-Za-z0-9+/\\=]{256,}+')
 
 
@@ -37,7 +38,7 @@ def estimate_input_tokens(body: bytes) -> int:
     size = len(body)
     if b"base64" in body or b'"input_audio"' in body:
         size -= sum(media.end() - media.start() for media in _ENCODED_MEDIA.finditer(body))
-    return size // _BYTES_PER_TOKEN
+    return size // BYTES_PER_TOKEN
 
 
 def token_counts(usage: object) -> tuple[int, int]:

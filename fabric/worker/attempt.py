@@ -278,6 +278,7 @@ class Attempt:
             metadata.kind, metadata.reason = result.kind, result.reason
             metadata.input_tokens, metadata.output_tokens = result.input_tokens, result.output_tokens
             metadata.cached_tokens = result.cached_tokens
+            metadata.input_estimate = 0 if result.input_tokens else self.input_estimate
             metadata.retry_after = result.upstream_error.retry_after if result.upstream_error else 0
         error = _msgpack(result.upstream_error) if result and result.upstream_error else b""
         head = b"" if offset else self._head

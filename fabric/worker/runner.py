@@ -172,11 +172,12 @@ class Runner:
         attempt.engine_id = self._registration.engine_id
         attempt.streamed = spec.streamed and role != "prefill"
         attempt.served_model = spec.model if spec.name else ""
-        attempt.input_estimate = estimate_input_tokens(body) if attempt.streamed else 0
+        attempt.input_estimate = estimate_input_tokens(body) if spec.route in routes.METERED else 0
         return EngineCall(
             request=spec.request(body),
             engine_model=self._registration.engine_name(spec.model),
             name=spec.name,
+            has_fallback=bool(spec.fallback_pools) and not info.base,
             delivered=delivered,
             hold=True if spec.hold else False if spec.streams_calls else None,
             leg=Leg(role, attempt.token, pair["prefill"], pair["decode"], handoff)

@@ -27,8 +27,6 @@ FAULTS_AT_ONCE = 3
 SECOND_READING_AFTER = 2.0
 LEAST_DONE = 0.6
 SICK_ENGINES_TO_FAIL = 3  # a job's default attempts
-CUT_OFF, LATEST_END = ("disconnected", "bus_unavailable", "left"), 45
-"""After such a call, its job may end this many seconds later."""
 PATHS = ("answers by several engines", "preemptions")
 """A short run goes on until it has reached these."""
 
@@ -62,7 +60,7 @@ class Run:
     async def run(self):
         http = aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0))
         async with Session(self._fleet.rig.url) as self._caller, http:
-            await self._caller.configure(history=10**7)
+            await self._remember_every_job()
             self._client = fabric.AsyncClient(self._caller)
             self._sdk = SdkCaller(self._client)
             self._http = HttpCaller(http, [gateway.process.url for gateway in self._fleet.gateways])
@@ -95,6 +93,7 @@ class Run:
                 raise Broken(f"{fault.member.name} did not get over '{fault.name}': {error}") from None
             self.report.faults[fault.name] += 1
             turns.release()
+            await self._remember_every_job()  # Redis may have lost the setting
 
         async with asyncio.TaskGroup() as strikes:
             for number, fault in enumerate(self._faults, 1):
@@ -134,16 +133,7 @@ class Run:
         self.report.jobs += bool(story.job or story.events) and story.ending != "bus_unavailable"
         reading = promises.check_answer(story)
         done, writers = story.ending == "done", reading.engines
-        self._received.append(
-            usage.Received(
-                story.job,
-                story.plan,
-                done,
-                reading.tokens,
-                story.began,
-                time.monotonic() + (LATEST_END if story.ending in CUT_OFF else 1),
-            )
-        )
+        self._received.append(usage.Received(story.job, story.plan, done, reading.tokens, story.began))
         promises.check_ending(story, self._harms_since(story.began))
         if len(writers) > 1:
             plan = story.plan
@@ -198,8 +188,11 @@ class Run:
     def _unreached(self):
         return next((path for path in self._paths if not self.report.seen[path]), None)
 
-    def _lost_writes(self, began, ended):
-        return any(Harm.WRITES in fault.harm and fault.met(began, ended) for fault in self._faults)
+    def _lost_writes(self, began):
+        return Harm.WRITES in self._harms_since(began)
+
+    async def _remember_every_job(self):
+        await persist(functools.partial(self._caller.configure, history=10**7))
 
     def _harms_since(self, began):
         met = [fault for fault in self._faults if fault.met(began, time.monotonic())]

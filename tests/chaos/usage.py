@@ -17,11 +17,10 @@ class Received(NamedTuple):
     done: bool
     words: int
     began: float
-    ended: float
 
 
 async def check(session, received, lost_writes):
-    """`lost_writes(began, ended)` says whether Redis may have lost any then. Returns how many jobs agree."""
+    """`lost_writes(began)` says whether Redis may have lost any since. Returns how many jobs agree."""
     records = [
         job
         for shard in await session.shards(retired=True)
@@ -40,7 +39,7 @@ async def check(session, received, lost_writes):
     usage = {row.pop("tenant"): row for row in await reports.usage_report(session, ["tenant"])}
     expect(usage == sums, f"the usage is {usage}, but its jobs add up to {dict(sums)}")
 
-    checked = [each for each in received if each.job and not lost_writes(each.began, each.ended)]
+    checked = [each for each in received if each.job and not lost_writes(each.began)]
     for job, plan, done, words, *_ in checked:
         # A submit that met an outage has an id, but Redis may never have seen it.
         expect(job in by_id or not (done or words), f"{job} was not counted")

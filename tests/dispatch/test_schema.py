@@ -29,7 +29,7 @@ async def test_a_busy_shard_holds_what_the_schema_lists_and_nothing_else(rig, st
     operator = Operator(stage.session, "test")
     await operator.set("models", "name", {"to": {"m": 1}, "fallback": ["pd"], "overflow_after": 60})
     await operator.set("prices", "m", {"input": 1, "output": 2})
-    await operator.update_tenant("default", {"weight": 2, "max_jobs": 100})
+    await operator.update("tenants", "default", {"weight": 2, "max_jobs": 100})
     await stage.session.models()
     await stage.session.submit(Request(CHAT, b"{}", "name"), JobOptions(requires=("nobody",)))
     await worker.end(await stage.submit(), input_tokens=1, output_tokens=1)

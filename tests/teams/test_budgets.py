@@ -163,7 +163,7 @@ async def test_what_was_spent_ages_by_rediss_clock(stage):
 async def test_busy_slots_are_shared_by_weight(stage, capacity):
     weights = {"large": 4, "middle": 2, "small": 1}
     for name, weight in weights.items():
-        await Operator(stage.session, "test").update_tenant(name, {"weight": weight})
+        await Operator(stage.session, "test").update("tenants", name, {"weight": weight})
     await stage.session.models()
     tenants = {
         await stage.session.submit(Request(CHAT, b"{}", "m"), JobOptions(tenant=name)): name

@@ -68,6 +68,8 @@ def test_a_bad_file_names_its_fault_and_changes_nothing(rig, file):
         FILE + "[models.a]\nfallback = ['m']": "`to`",
         FILE + "[keys.ann]": "only [models.NAME]",
         FILE + "[tenants]\nb = 1": "table of its own",
+        FILE + "[prices.llama-3.1-8b]\ninput = 1": "Quote",
+        FILE + "[models.a]\nto = { llama-3.1-8b = 1 }": "Quote",
         FILE + "[tenants": "not valid TOML",
     }.items():
         file.write_text(text)
@@ -81,14 +83,21 @@ def test_a_bad_file_names_its_fault_and_changes_nothing(rig, file):
 @pytest.mark.standalone
 def test_keys_usage_and_spent_budgets_come_back_from_a_backup(rig, tmp_path):
     serve(rig, "m"), (far := serve(rig, "far", "--shard", 2))
-    keys = run(rig, "keys", "create", "ann"), run(rig, "keys", "create", "bob", "--tokens-per-month", 1)
+    keys = run(rig, "keys", "create", "ann"), run(rig, "keys", "create", "bob")
+    run(rig, "tenants", "set", "bob", "--tokens-per-month", 1)
+    run(rig, "models", "set", "chat", "--to", "far")
+    exported = run(rig, "export")
     gateway, backup = rig.gateway(), tmp_path / "backup.jsonl"
     ann, bob = (client(rig, gateway, key) for key in keys)
     chat(ann), chat(ann, "far"), chat(bob)
     far.worker.kill()
     report = "usage", "--by", "key", "--by", "model", "--by", "day"
     before = ask_json(rig, *report)
-    run(rig, "backup", backup)
+    backup.write_text(exported)
+    assert "no backup" in refusal(rig, "backup", backup)
+    backup.write_text("")
+    for _ in range(2):
+        run(rig, "backup", backup)
     text = backup.read_text()
     assert stat.S_IMODE(backup.stat().st_mode) == 0o600 and not any(key in text for key in keys)
 
@@ -101,8 +110,9 @@ def test_keys_usage_and_spent_budgets_come_back_from_a_backup(rig, tmp_path):
 
     backup.write_bytes(("\ufeff" + text.replace("\n", "\r\n\r\n")).encode())
     assert sorted(run(rig, "restore", backup).split()) == ["ann", "bob"]
-    assert ask_json(rig, *report) == before
+    assert (ask_json(rig, *report), run(rig, "export")) == (before, exported)
     until(lambda: rig.fleet().workers)
-    assert (status_of(ann), status_of(bob)) == (200, 429)
+    fresh = rig.gateway()
+    assert [status_of(client(rig, fresh, key)) for key in keys] == [200, 429]
     later = ask_json(rig, *report)
     assert (run(rig, "restore", backup), ask_json(rig, *report)) == ("", later)

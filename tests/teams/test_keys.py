@@ -54,9 +54,20 @@ def test_a_key_expires_can_be_extended_and_shows_its_last_use(rig):
 
 def test_an_update_changes_only_what_it_names(rig):
     run(
-        rig, "keys", "create", "ann", "--max-jobs", 2, "--default", "timeout=9", "--requires", "eu", "--admin"
+        rig,
+        "keys",
+        "create",
+        "ann",
+        "--max-jobs",
+        2,
+        "--default",
+        "timeout=9",
+        "--requires",
+        "eu, gpu",
+        "--admin",
     )
     [before] = ask_json(rig, "keys", "list")
+    assert before["requires"] == ["eu", "gpu"]
     run(
         rig,
         "keys",
@@ -87,7 +98,7 @@ async def test_changes_at_the_same_moment_all_hold(stage):
     secret, *_ = await asyncio.gather(
         keys.rotate("a", 0),
         *(operator.update_key("a", {name: value}) for name, value in limits.items()),
-        *(operator.update_tenant("t", {name: value}) for name, value in limits.items()),
+        *(operator.update("tenants", "t", {name: value}) for name, value in limits.items()),
     )
     await stage.session.models()
     for changed in ((await keys.find(secret)).key, (await stage.session.config()).tenants["t"]):

@@ -1,6 +1,7 @@
 """Model names: canaries, fallback and overflow, through the official clients."""
 
 import collections
+from concurrent.futures import ThreadPoolExecutor
 
 import anthropic
 import openai
@@ -117,6 +118,21 @@ def test_a_job_falls_back_when_every_attempt_fails_but_not_for_its_own_mistake(r
     until(lambda: status_of(api, "chat") == 200)  # an ejected model gets its trial job
 
 
+@pytest.mark.parametrize("stream", [True, False])
+def test_a_job_that_an_unresponsive_engine_has_not_begun_falls_back(rig, stream):
+    main, _ = serve(rig, "main", "--health-interval", 0.1), serve(rig, "spare")
+    run(rig, "models", "set", "chat", "--to", "main", "--fallback", "spare")
+    main.inject("hold")
+    sdk = rig.own(fabric.Client(rig.url))
+    with ThreadPoolExecutor() as thread:
+        answer = thread.submit(
+            lambda: sdk.submit("hi", model="chat").result() if stream else sdk.generate("hi", model="chat")
+        )
+        until(lambda: main.stats().held)
+        main.configure(healthy=False)
+        assert answer.result().model == "spare"
+
+
 def test_a_job_overflows_to_a_free_slot_after_its_wait(rig):
     main, spare = serve(rig, "main", "--capacity", 1), serve(rig, "spare", "--capacity", 1)
     run(rig, "models", "set", "chat", "--to", "main", "--fallback", "spare", "--overflow-after", 0.3)
@@ -220,5 +236,6 @@ def test_a_bad_name_gets_one_line_and_changes_nothing(rig):
 
 def test_weights_split_jobs_with_no_session():
     config = FleetConfig(models={"chat": ModelName(to={"a": 3, "b": 1, "off": 0}, fallback=("b", "c"))})
+    assert config.behind("chat") == ["a", "b", "c"]
     orders = collections.Counter(tuple(config.choose("chat", None)[0]) for _ in range(4000))
     assert orders.keys() == {("a", "b", "c"), ("b", "c")} and 800 < orders["b", "c"] < 1200

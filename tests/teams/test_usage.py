@@ -3,6 +3,7 @@
 import csv
 import datetime
 import io
+import json
 from pathlib import Path
 
 import anthropic
@@ -12,12 +13,14 @@ import fabric
 from fabric.bus import linker, usage
 from fabric.bus.schema.records import MAX_USAGE_ROWS, OTHERS, USAGE_DAYS
 from fabric.bus.usage import Owners, UsageCounts
+from fabric.cli.jobs import _phases
 from fabric.core import reports
+from fabric.jobs import FailedAttempt, JobStatus
 from fabric.protocol.usage import estimate_input_tokens
 from fabric.testing import read
 from tests.gateway.web import Web
 from tests.support import eventually, until
-from tests.teams.users import HELLO, ask_json, chat, client, refusal, run, serve
+from tests.teams.users import HELLO, ask_json, chat, client, refusal, run, serve, status_of
 
 COUNTS = ("requests", "input_tokens", "cached_tokens", "output_tokens", "estimated_requests")
 
@@ -110,7 +113,9 @@ def test_shards_add_up_with_prices_and_a_retired_one_still_counts(rig, tmp_path)
     far.worker.terminate()
     until(lambda: len(rig.fleet().workers) == 1)
     run(rig, "models", "remove", "b")
-    run(rig, "models", "price", "a", "--input", 1000, "--output", 5000)
+    run(rig, "models", "price", "a", "--input", 1000, "--output", 1)
+    run(rig, "models", "price", "a", "--output", 5000)
+    assert "Warning" in rig.cli("models", "price", "typo", "--input", 1).stderr
 
     [tokens] = inputs
     assert {name: row[3] for name, row in used(rig, "model").items()} == {("a",): 10, ("b",): 16}
@@ -255,3 +260,32 @@ async def test_a_caller_cannot_make_its_history_record_large(stage):
     await stage.session.cancel(job, "aé" * 500)
     assert len(await stage.shard.pool.call("HGET", stage.shard.key("history"), job)) < 600
     assert (await reports.explain(stage.session, job)).reason == "aé" * 133 + "a..."
+
+
+def test_a_unary_reply_with_no_usage_is_estimated_and_spends_the_budget(rig):
+    engine, key = serve(rig, "m"), run(rig, "keys", "create", "ann", "--tokens-per-day", 100)
+    answer = {"choices": [{"index": 0, "message": {"content": "word" * 200}, "finish_reason": "stop"}]}
+    engine.reply(json.dumps({"data": [{"embedding": [0.25] * 1000}]}), route="/v1/embeddings")
+    engine.reply(json.dumps(answer), times=None)
+    api = client(rig, rig.gateway(), key)
+    api.embeddings.create(model="m", input="hi", encoding_format="float")
+    assert [status_of(api) for _ in range(2)] == [200, 429]
+    requests, inputs, _, outputs, estimated = used(rig, "key")["ann",]
+    assert (requests, estimated) == (2, 2) and 20 < inputs < 60 and 200 < outputs < 230
+
+
+def test_waits_between_attempts_are_not_shown_as_work():
+    setbacks = FailedAttempt("w", 1, 2, "failed", 0), FailedAttempt("w", 4, 10, "lost", 9)
+    fields = {
+        "id": "j",
+        "model": "m",
+        "route": "r",
+        "tenant": "t",
+        "priority": 0,
+        "detached": False,
+        "streamed": True,
+    }
+    job = JobStatus(
+        **fields, state="done", submitted=0, started=1, first_output=7, began=50, ended=55, setbacks=setbacks
+    )
+    assert _phases(job) == "queued 43.0 s, failed attempts 1.0 s, prefill 3.0 s, decoding 8.0 s"

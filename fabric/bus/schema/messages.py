@@ -153,8 +153,9 @@ class FlushMetadata(Struct, omit_defaults=True, rename=STORED_NAMES):
     model: ModelIdentity | None = None
     """Sent with the job's first output."""
     first_output: int | None = None
-    """With an attempt's first token: the milliseconds that it took, and a guess at the prompt's tokens."""
+    """With an attempt's first token: the milliseconds that it took."""
     input_estimate: int = 0
+    """With that token, and with an end that has no count: a guess at the prompt's tokens."""
     checkpoints: tuple[Checkpoint, ...] = ()
     response: tuple[str, str] | None = None
     """The id under which the engine keeps a Responses reply, and the engine's own id."""

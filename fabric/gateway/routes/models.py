@@ -13,6 +13,8 @@ from fabric.gateway.parsing import has_miscased_model
 from fabric.gateway.responses import json_response
 from fabric.jobs import Request
 
+_NONE_ALLOWED = "No model is served that both this key and its tenant may use"
+
 
 class ModelRoutes:
     """Nothing said here names a model that the key may not use."""
@@ -57,10 +59,10 @@ class ModelRoutes:
         if request.model is None:
             names = await self._known(grant)
             if len(names) != 1:
-                raise InvalidRequest(f"Name a model. {_choices(names)}")
+                raise InvalidRequest(f"Name a model. {_choices(names, _NONE_ALLOWED)}")
             return names[0]
         if not grant.allows(request.model):
-            choices = _choices(await self._known(grant))
+            choices = _choices(await self._known(grant), _NONE_ALLOWED)
             raise Forbidden(f"This key may not use {request.model[:256]!r}. {choices}")
         return request.model
 
@@ -87,5 +89,5 @@ def _unknown(name: str, names: list[str]) -> UnknownModel:
     return UnknownModel(f"No worker serves {name[:256]!r}. {_choices(names)}")
 
 
-def _choices(names: list[str]) -> str:
-    return f"The models are: {', '.join(names)}" if names else "There are no models; start a worker"
+def _choices(names: list[str], if_none: str = "There are no models; start a worker") -> str:
+    return f"The models are: {', '.join(names)}" if names else if_none

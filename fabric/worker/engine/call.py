@@ -20,6 +20,8 @@ class EngineCall(Struct, kw_only=True):
     delivered: Delivered = Delivered()
     hold: bool | None = None
     """The job option of that name."""
+    has_fallback: bool = False
+    """Whether another model could take the job, for as long as it has no output."""
     leg: Leg | None = None
     at_most_once: bool = False
     """Whether the job has `max_attempts=1`, so that its request must never be repeated."""

@@ -1,7 +1,6 @@
 """Sends requests to one engine."""
 
-from collections.abc import Callable, Mapping
-from functools import partial
+from collections.abc import Awaitable, Callable, Mapping
 from time import monotonic
 
 from msgspec.structs import replace
@@ -46,6 +45,22 @@ class EngineClient:
         """The fields that ask for a stream's usage on the fabric's own behalf, where that is of use."""
         return None if self._refuses_usage or self.provider is SERVICE else params.usage_request
 
+    async def send_asking_usage(
+        self,
+        send: Callable[[Request], Awaitable[AttemptResult]],
+        request: Request,
+        usage_request: Json | None,
+    ) -> AttemptResult:
+        """Adds those fields to the body. A hosted API that refuses them gets the request again without."""
+        if not usage_request:
+            return await send(request)
+        result = await send(replace(request, body=append(request.body, usage_request)))
+        error = result.upstream_error if result.kind == "rejected" else None
+        if error and b"stream_options" in error.body and not sse.is_stream(error.content_type):
+            result = await send(request)
+            self._refuses_usage |= result.kind == "done"  # an error may also just quote the request
+        return result
+
     async def send(
         self,
         request: Request,
@@ -54,31 +69,12 @@ class EngineClient:
         leg: Leg | None = None,
         already_output: int = 0,
         at_most_once: bool = False,
-        usage_request: Json | None = None,
+        has_fallback: bool = False,
     ) -> AttemptResult:
         """`already_output` bytes count toward the limit on the job's size.
 
         Unless `at_most_once`, a request is sent again if a reused connection closes with no reply.
-        `usage_request` is added to the body. A hosted API that refuses it gets the request again without.
         """
-        send = partial(self._send, choose_reader, leg, already_output, at_most_once)
-        if not usage_request:
-            return await send(request)
-        result = await send(replace(request, body=append(request.body, usage_request)))
-        error = result.upstream_error if result.kind == "rejected" and not leg else None
-        if error and b"stream_options" in error.body and not sse.is_stream(error.content_type):
-            result = await send(request)
-            self._refuses_usage |= result.kind == "done"  # an error may also just quote the request
-        return result
-
-    async def _send(
-        self,
-        choose_reader: Callable[[Head], BodyReader],
-        leg: Leg | None,
-        already_output: int,
-        at_most_once: bool,
-        request: Request,
-    ) -> AttemptResult:
         body, headers, limits = request.body, request.headers, self._limits
         if leg:
             body, more = self.provider.leg_request(leg, request.route, body)
@@ -95,7 +91,13 @@ class EngineClient:
         # A prefill leg ends with its first token, whether or not the job is streamed.
         timed = request.streamed or (leg is not None and leg.role == "prefill")
         exchange = EngineExchange(
-            self.pool, message, choose_reader, limits, model=request.model or "", timed=timed
+            self.pool,
+            message,
+            choose_reader,
+            limits,
+            model=request.model or "",
+            timed=timed,
+            has_fallback=has_fallback,
         )
         self.exchanges.add(exchange)
         try:

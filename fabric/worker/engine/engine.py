@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 from collections.abc import Mapping
+from functools import partial
 
 from msgspec.structs import replace
 
@@ -227,9 +228,14 @@ class Engine:
                 return RawReader(output, hold=bool(call.hold))
             return UnaryReader(output, route)
 
-        return await self._client.send(
-            request, choose_reader, leg=call.leg, at_most_once=call.at_most_once, usage_request=asks_usage
+        send = partial(
+            self._client.send,
+            choose_reader=choose_reader,
+            leg=call.leg,
+            at_most_once=call.at_most_once,
+            has_fallback=call.has_fallback,
         )
+        return await self._client.send_asking_usage(send, request, asks_usage)
 
     async def _confirm_missing(self, call: EngineCall) -> bool:
         """A 404 may also be about `previous_response_id`. With no prompt, a real route answers 400."""

@@ -35,6 +35,7 @@ class EngineExchange:
         *,
         model: str,
         timed: bool,
+        has_fallback: bool = False,
     ) -> None:
         self.model, self.size, self.sent = model, len(request), monotonic()
         self.heard = 0.0
@@ -43,12 +44,16 @@ class EngineExchange:
         self._choose_reader, self._limits, self._timed = choose_reader, limits, timed
         self._reader: BodyReader | None = None
         self._bytes_left = limits.max_output
-        self._why_abandoned = ""
+        self._why_abandoned, self._has_fallback = "", has_fallback
 
     @property
     def awaits_first_token(self) -> bool:
         """Whether there is no output yet, and the first-token timeout has not passed."""
         return not self._has_output and monotonic() < self._silent_since + self._limits.first_token_timeout
+
+    @property
+    def can_fall_back(self) -> bool:
+        return self._has_fallback and not (self._timed and self._has_output)
 
     def abandon(self, reason: str) -> None:
         self._why_abandoned = reason

@@ -53,10 +53,11 @@ class Liveness:
         """Hangs up on silent requests, so that their jobs are retried.
 
         An unresponsive engine may yet answer. So it keeps a request that may still be in prefill, and
-        any whose model is not `movable` to another engine.
+        any that has nowhere to go: its model is not `movable` to another engine, and it cannot fall back.
         """
         for exchange in self._silent():
-            if symptom.kind != "unresponsive" or (exchange.model in movable and not self._prefills(exchange)):
+            can_move = exchange.model in movable or exchange.can_fall_back
+            if symptom.kind != "unresponsive" or (can_move and not self._prefills(exchange)):
                 exchange.abandon(f"The engine left its reply unfinished, and {symptom.reason}")
 
     async def may_be_prefilling(self, sent_before: float) -> bool:

@@ -2,6 +2,7 @@
 
 import asyncio
 import copy
+import functools
 from collections.abc import AsyncIterator, Iterator
 
 import msgspec
@@ -187,10 +188,10 @@ class Resumer:
                 output, progress, hold=hold, stitcher=stitcher, token_ids=ids, hides_usage=bool(asks_usage)
             )
 
-        request = replace(self._request, body=body)
-        return await self._client.send(
-            request, choose_reader, leg=call.leg, already_output=already_output, usage_request=asks_usage
+        send = functools.partial(
+            self._client.send, choose_reader=choose_reader, leg=call.leg, already_output=already_output
         )
+        return await self._client.send_asking_usage(send, replace(self._request, body=body), asks_usage)
 
     def _finish(self, progress: ChatProgress) -> AttemptResult:
         """All of the answer was delivered, and only its closing events were not."""

@@ -1,5 +1,5 @@
 -- The record of the latest jobs that ended, and what each of them used.
-local KEY, PACK = import 'schema'
+local CONST, KEY, PACK = import 'schema'
 local call, BATCH = import 'base'
 local setting = import 'settings'
 local Usage = import 'usage'
@@ -15,8 +15,13 @@ local function count(job, result)
   if state.phase == 'done' and input > 0 then
     return math.min(input, MAX), math.min(result.cached_tokens or 0, input, MAX), math.min(output, MAX), false
   end
-  if output == 0 and job.spec.streamed then output = (state.earlier_tokens or 0) + (job.tokens or 0) end
-  return output > 0 and state.input_estimate or 0, 0, math.min(output, MAX), output > 0
+  if job.spec.streamed then
+    if output == 0 then output = (state.earlier_tokens or 0) + (job.tokens or 0) end
+    return output > 0 and state.input_estimate or 0, 0, math.min(output, MAX), output > 0
+  end
+  if state.phase ~= 'done' or not result.input_estimate then return 0, 0, 0, false end
+  if output == 0 and job.spec.route ~= CONST.EMBEDDINGS then output = math.floor(job.size / CONST.BYTES_PER_TOKEN) end
+  return result.input_estimate, 0, math.min(output, MAX), true
 end
 
 -- A caller can make a job's reason and requirements long, and nobody is charged for the history.

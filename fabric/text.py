@@ -3,4 +3,6 @@
 
 def printable(text: str) -> str:
     """The text on one line, with every control character written as its escape."""
+    if text.isprintable():
+        return text
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)

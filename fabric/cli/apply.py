@@ -31,6 +31,8 @@ def command(
             entries, in_file = getattr(config, section), getattr(wanted, section)
             others.extend(f"{KINDS[section]} {name}" for name in entries.keys() - in_file.keys())
             setattr(config, section, in_file if prune else entries | in_file)
+        if prune and others and wanted == FleetConfig():  # as a failed export leaves it
+            raise InvalidRequest(f"{file} is empty, so --prune would remove everything.")
 
     async def apply(session: Session) -> None:
         print_changes(await operator(session).edit(change, dry_run=dry_run))

@@ -5,7 +5,7 @@ import collections
 import contextlib
 import datetime
 import heapq
-from collections.abc import AsyncGenerator, Sequence
+from collections.abc import AsyncGenerator, Iterator, Sequence
 from typing import Any, Literal, NamedTuple
 
 from fabric.bus import history, usage
@@ -20,6 +20,7 @@ from fabric.jobs import JobStatus, State
 Grouping = Literal["tenant", "key", "model", "day"]
 
 _DAYS_AT_ONCE = 8
+_SUM_LIMIT = 256**USAGE_COUNTS.size
 
 
 class JobFilter(NamedTuple):
@@ -90,45 +91,58 @@ async def usage_report(
 ) -> list[dict[str, Any]]:
     """One row for each group, sorted. With prices it has the `cost` of its priced models, or None."""
     config = await inspector.config()
-    prices = config.prices
-    # Rows are summed as one wide integer each, whose five counts are too small to carry into each other.
-    sums = collections.defaultdict[tuple[int, int], int](int)  # by day and group
-    groups: dict[
-        tuple[tuple[str, ...], str], int
-    ] = {}  # by the grouped owners, and the model if it is priced
-    group_of: dict[bytes, int | None] = {}
-
-    def classify(shard: Shard, field: bytes) -> int | None:
-        owners: Owners | None = shard.decode(_usage_row, field)
-        if not owners or tenant not in (None, owners.tenant):
-            return None
-        names = tuple(getattr(owners, name) for name in by if name != "day")
-        return groups.setdefault((names, owners.model if prices else ""), len(groups))
-
+    sums = _UsageSums([name for name in by if name != "day"], tenant, by_model=bool(config.prices))
     async with contextlib.aclosing(usage_days(inspector, since, until)) as days:
         async for shard, day, rows in days:
-            day = day if "day" in by else 0
-            group_of.update((field, classify(shard, field)) for field in rows.keys() - group_of.keys())
-            for field, counts in rows.items():
-                if (group := group_of[field]) is not None and len(counts) == USAGE_COUNTS.size:
-                    sums[day, group] += int.from_bytes(counts, "little")
+            sums.add(shard, usage.date_of(day).isoformat() if "day" in by else "", rows)
 
     totals = collections.defaultdict[tuple[str, ...], int](int)
-    costs: dict[tuple[str, ...], float] = {}
-    by_number, dates = list(groups), {day: usage.date_of(day).isoformat() for day, _ in sums}
-    day_at = by.index("day") if "day" in by else None
-    for (day, group), total in sums.items():
-        names, model = by_number[group]
-        if day_at is not None:
-            names = (*names[:day_at], dates[day], *names[day_at:])
+    costs = collections.defaultdict[tuple[str, ...], float](float)
+    for date, names, model, total in sums:
+        if date:
+            names = (*names[: by.index("day")], date, *names[by.index("day") :])
         totals[names] += total
         if price := config.price_of(model):
-            costs[names] = costs.get(names, 0) + price.cost(*_unpack(total)[1:4])
-    return [
-        dict[str, object](zip((*by, *UsageCounts._fields), (*names, *_unpack(totals[names])), strict=True))
-        | ({"cost": round(costs[names], 6) if names in costs else None} if prices else {})
+            costs[names] += price.cost(*_unpack(total)[1:4])
+    columns = (*by, *UsageCounts._fields)
+    report = [
+        dict[str, Any](zip(columns, (*names, *_unpack(totals[names])), strict=True))
         for names in sorted(totals)
     ]
+    for row, names in zip(report, sorted(totals), strict=True) if config.prices else ():
+        row["cost"] = round(costs[names], 6) if names in costs else None
+    return report
+
+
+class _UsageSums:
+    """Sums rows by date and group. Each is added as one wide integer, whose five counts are far too small to
+    carry into each other. A year of a thousand keys is then a few hundred thousand additions.
+    """
+
+    def __init__(self, by: Sequence[str], tenant: str | None, *, by_model: bool) -> None:
+        self._by, self._tenant, self._by_model = by, tenant, by_model
+        self._groups: dict[tuple[tuple[str, ...], str], int] = {}  # numbered from 1
+        self._group_of: dict[bytes, int] = {}  # by a row's field; 0 if it is left out
+        self._sums = collections.defaultdict[str, dict[int, int]](lambda: collections.defaultdict(int))
+
+    def add(self, shard: Shard, date: str, rows: dict[bytes, bytes]) -> None:
+        group_of, sums, as_integer = self._group_of, self._sums[date], int.from_bytes
+        for field, counts in rows.items():
+            if (group := group_of.get(field)) is None:
+                group = group_of[field] = self._classify(shard.decode(_usage_row, field))
+            sums[group] += as_integer(counts, "little")
+
+    def __iter__(self) -> Iterator[tuple[str, tuple[str, ...], str, int]]:
+        """The date, the names that it is grouped by, the model, and the sum."""
+        groups = list(self._groups)
+        for date, sums in self._sums.items():
+            yield from ((date, *groups[group - 1], total) for group, total in sums.items() if group)
+
+    def _classify(self, owners: Owners | None) -> int:
+        if not owners or self._tenant not in (None, owners.tenant):
+            return 0
+        group = tuple(getattr(owners, name) for name in self._by), owners.model if self._by_model else ""
+        return self._groups.setdefault(group, len(self._groups) + 1)
 
 
 def _usage_row(field: bytes) -> Owners:
@@ -136,4 +150,5 @@ def _usage_row(field: bytes) -> Owners:
 
 
 def _unpack(total: int) -> tuple[int, ...]:
-    return USAGE_COUNTS.unpack(total.to_bytes(USAGE_COUNTS.size, "little"))
+    """A damaged row may be of any length."""
+    return USAGE_COUNTS.unpack((total % _SUM_LIMIT).to_bytes(USAGE_COUNTS.size, "little"))

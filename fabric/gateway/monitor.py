@@ -2,6 +2,7 @@
 
 import asyncio
 import collections
+import contextlib
 import logging
 import os
 import time
@@ -101,10 +102,15 @@ class Monitor:
         try:
             async with asyncio.timeout(_SCRAPE_TIMEOUT):
                 metrics += _gauges(await self._session.fleet(), set(await self._session.served_models()))
-                metrics += await self._usage_today() if self._tenant_metrics else ()
-            reachable.add_metric([], 1)
         except (FabricError, TimeoutError):
             reachable.add_metric([], 0)
+        else:
+            reachable.add_metric([], 1)
+            with contextlib.suppress(
+                FabricError, TimeoutError
+            ):  # usage needs every shard, and one may be down
+                async with asyncio.timeout(_SCRAPE_TIMEOUT):
+                    metrics += await self._usage_today() if self._tenant_metrics else ()
         return generate_latest(_Collected(metrics))
 
     async def _usage_today(self) -> list[Metric]:

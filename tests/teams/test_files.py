@@ -56,6 +56,8 @@ def test_a_file_is_previewed_applied_and_exported(rig, file):
     assert "chat" in run(rig, "export")
     assert run(rig, "apply", file, "--prune").count("remove") == 2
     assert "chat" not in run(rig, "export")
+    file.write_text("")
+    assert "is empty" in refusal(rig, "apply", file, "--prune")
 
 
 def test_a_bad_file_names_its_fault_and_changes_nothing(rig, file):

@@ -133,7 +133,8 @@ class Run:
         self.report.jobs += bool(story.job or story.events) and story.ending != "bus_unavailable"
         reading = promises.check_answer(story)
         done, writers = story.ending == "done", reading.engines
-        self._received.append(usage.Received(story.job, story.plan, done, reading.tokens, story.began))
+        calls = 1 + story.reconnections  # a repeated request makes a new job if the first has failed
+        self._received.append(usage.Received(story.job, story.plan, done, reading.tokens, story.began, calls))
         promises.check_ending(story, self._harms_since(story.began))
         if len(writers) > 1:
             plan = story.plan

@@ -17,6 +17,7 @@ class Received(NamedTuple):
     done: bool
     words: int
     began: float
+    calls: int
 
 
 async def check(session, received, lost_writes):
@@ -30,7 +31,8 @@ async def check(session, received, lost_writes):
     expect(len(by_id) == len(records), f"{len(records) - len(by_id)} jobs are in the history twice")
     tenants = {each.plan.tenant for each in received}  # a fault's flood has its own
     counted = sum(job.tenant in tenants for job in records)
-    expect(counted <= len(received), f"{counted} jobs were counted for {len(received)} calls")
+    calls = sum(each.calls for each in received)
+    expect(counted <= calls, f"{counted} jobs were counted for {calls} calls")
 
     sums = collections.defaultdict(collections.Counter)
     for job in records:

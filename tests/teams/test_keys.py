@@ -53,34 +53,12 @@ def test_a_key_expires_can_be_extended_and_shows_its_last_use(rig):
 
 
 def test_an_update_changes_only_what_it_names(rig):
-    run(
-        rig,
-        "keys",
-        "create",
-        "ann",
-        "--max-jobs",
-        2,
-        "--default",
-        "timeout=9",
-        "--requires",
-        "eu, gpu",
-        "--admin",
-    )
+    flags = "--max-jobs", 2, "--default", "timeout=9", "--requires", "eu, gpu", "--admin"
+    run(rig, "keys", "create", "ann", *flags)
     [before] = ask_json(rig, "keys", "list")
     assert before["requires"] == ["eu", "gpu"]
-    run(
-        rig,
-        "keys",
-        "update",
-        "ann",
-        "--default",
-        "hold=true",
-        "--tpm",
-        5,
-        "--unset",
-        "max-jobs",
-        "--no-admin",
-    )
+    flags = "--default", "hold=true", "--tpm", 5, "--unset", "max-jobs", "--no-admin"
+    run(rig, "keys", "update", "ann", *flags)
     changes = {
         "defaults": {"timeout": "9", "hold": "true"},
         "tokens_per_minute": 5,

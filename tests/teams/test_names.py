@@ -1,6 +1,7 @@
 """Model names: canaries, fallback and overflow, through the official clients."""
 
 import collections
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import anthropic
@@ -109,9 +110,7 @@ def test_a_job_falls_back_when_every_attempt_fails_but_not_for_its_own_mistake(r
     assert {chunk.model for chunk in reply.parse()} == {reply.headers["X-Fabric-Model"]} == {"c"}
     job = ask_json(rig, "jobs", "show", reply.headers["X-Request-Id"])
     tries = 1 if status == 401 else 2
-    assert [each["worker"] for each in job["setbacks"]] == [first.worker.name] * tries + [
-        second.worker.name
-    ] * tries
+    assert [attempt["model"] for attempt in job["setbacks"]] == ["a"] * tries + ["b"] * tries
 
     first.clear()
     third.inject("status", status=400, times=None)
@@ -145,8 +144,10 @@ def test_a_job_overflows_to_a_free_slot_after_its_wait(rig):
     assert job["started"] - job["submitted"] >= 0.299
 
     spare.inject("hold", after=1)
-    overflowed, waiting = sdk.submit("hi", model="chat"), sdk.submit("hi", model="chat")
+    overflowed = sdk.submit("hi", model="chat")
     until(lambda: spare.stats().held)
+    waiting = sdk.submit("hi", model="chat")
+    until(lambda: time.time() > waiting.status().submitted + 0.6)
     main.release()  # the second job has not joined the spare's queue, so it takes this slot
     assert (waiting.result().model, {chunk.model for chunk in held}) == ("main", {"main"})
     spare.release()

@@ -1,5 +1,6 @@
 """What an operator does in a shard: look at its fleet, drain workers, and change its settings."""
 
+import functools
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -52,8 +53,13 @@ async def unlist_if_retired(bus: Bus, number: int) -> None:
     A worker that joins it later lists it again.
     """
     shard, first = bus.shard(number), bus.shard(0)
-    if not await shard.pool.call("EXISTS", *map(shard.key, ("workers", "models", "due", "kept"))):
+    in_use = functools.partial(
+        shard.pool.call, "EXISTS", *map(shard.key, ("workers", "models", "due", "kept"))
+    )
+    if not await in_use():
         await first.pool.call("SMOVE", first.key("shards"), first.key("retired_shards"), number)
+        if await in_use():  # a worker has joined meanwhile
+            await bus.announce(number)
 
 
 async def snapshot(shard: Shard) -> tuple[ShardStatus, list[WorkerStatus]]:

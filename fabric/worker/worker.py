@@ -104,6 +104,10 @@ class Worker:
             await subscribed.wait()
             await self._heartbeat.run()
 
+        async def announce() -> NoReturn:
+            await self.joined.wait()  # a client that found the shard empty would take it off the list again
+            await self._heartbeat.announce()
+
         roles: list[Coroutine[Any, Any, NoReturn]] = [
             self._shard.subscribe(f"worker:{self.id}", self.runner.receive, on_subscribed).run(),
             beat(),
@@ -111,7 +115,7 @@ class Worker:
             self._health.run(),
             self.registration.follow_models(),
             self.registration.keep_probed(),
-            *([self._heartbeat.announce()] if self._shard.number else []),
+            *([announce()] if self._shard.number else []),
         ]
         try:
             async with asyncio.TaskGroup() as tasks:

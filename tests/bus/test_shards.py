@@ -6,6 +6,7 @@ import pytest
 import redis.asyncio
 
 import fabric
+from fabric.bus import admin
 from fabric.bus.keys import shard_of, shard_tag, slot_of
 from tests.support import until
 from tests.support.servers import AOF
@@ -96,3 +97,19 @@ def test_an_idempotency_key_is_not_guessed_at_while_a_shard_is_down(rig):
         down.start()
         cluster.settle()
         assert client.submit("hi", idempotency_key="in shard 1").id == first.id
+
+
+async def test_a_shard_that_a_worker_joins_while_it_is_being_retired_stays_listed(stage, monkeypatch):
+    bus = stage.session.bus
+    await bus.announce(1)
+    call = stage.shard.pool.call
+
+    async def join_first(command, *arguments, **options):
+        if command == "SMOVE":
+            await bus.shard(1).pool.call("HSET", bus.shard(1).key("workers"), "new", "{}")
+        return await call(command, *arguments, **options)
+
+    monkeypatch.setattr(stage.shard.pool, "call", join_first)
+    await admin.unlist_if_retired(bus, 1)
+    assert (await admin.catalog(stage.shard)).shards == [1]
+    await bus.shard(1).pool.call("DEL", bus.shard(1).key("workers"))

@@ -19,7 +19,6 @@ from fabric.gateway.routes.jobs import JobRoutes
 from fabric.gateway.routes.models import ModelRoutes
 from fabric.gateway.settings import GatewaySettings
 from fabric.gateway.source import SourceFactory
-from fabric.protocol.routes import STANDARD
 
 
 def create_app(
@@ -41,12 +40,10 @@ def create_app(
     app = web.Application()
     app.add_routes(
         [
-            *(web.post(path, inference.submit, expect_handler=body.defer_continue) for path in STANDARD),
+            *inference.routes(),
             web.get("/v1/models", models.index, allow_head=False),
             web.get("/v1/models/{name:.+}", models.show, allow_head=False),
-            web.get("/v1/jobs/{id}", jobs.show, allow_head=False),
-            web.delete("/v1/jobs/{id}", jobs.cancel),
-            web.get("/v1/jobs/{id}/stream", jobs.stream, allow_head=False),
+            *jobs.routes(),
             web.get("/admin/v1/status", admin.status, allow_head=False),
             web.get("/admin/v1/jobs/{id}", admin.job, allow_head=False),
             web.put("/admin/v1/models/{name:.+}", admin.set_model, expect_handler=body.defer_continue),

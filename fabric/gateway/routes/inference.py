@@ -23,6 +23,7 @@ from fabric.gateway.routes.models import ModelRoutes
 from fabric.gateway.sockets import url_of
 from fabric.gateway.source import SourceFactory
 from fabric.jobs import JobOptions, Request
+from fabric.protocol.routes import STANDARD
 
 _MIN_KEEP = 1.0  # seconds, so that a quick detached job is still there when its own request reads it
 _HOST = re.compile(r"([\w.-]{1,253}|\[[0-9a-f:.]{2,45}\])(:\d{1,5})?", re.IGNORECASE | re.ASCII)
@@ -47,6 +48,9 @@ class InferenceRoutes:
         self._models = models
         self._pipelines = pipelines
         self._monitor = monitor
+
+    def routes(self) -> list[web.RouteDef]:
+        return [web.post(path, self.submit, expect_handler=body.defer_continue) for path in STANDARD]
 
     async def submit(self, request: web.Request) -> web.StreamResponse:
         grant, asked = request[GRANT], parsing.parse_headers(request.headers)

@@ -29,6 +29,13 @@ class JobRoutes:
         self._limits = limits
         self._keep_alive = keep_alive
 
+    def routes(self) -> list[web.RouteDef]:
+        return [
+            web.get("/v1/jobs/{id}", self.show, allow_head=False),
+            web.delete("/v1/jobs/{id}", self.cancel),
+            web.get("/v1/jobs/{id}/stream", self.stream, allow_head=False),
+        ]
+
     async def show(self, request: web.Request) -> web.Response:
         with Reservation(self._limits, request[GRANT].tenant):
             status = await self._status(request)

@@ -1,8 +1,17 @@
 """Options that several commands share."""
 
+import os
 from typing import Annotated
 
 import typer
+
+
+def _outrank_url_variable(context: typer.Context, redis: str | None) -> str | None:
+    """A --redis on the command line wins over FABRIC_URL, which wins over FABRIC_REDIS_URL."""
+    if (source := context.get_parameter_source("redis")) and source.name == "COMMANDLINE":
+        os.environ.pop("FABRIC_URL", None)
+    return redis
+
 
 RedisUrl = Annotated[
     str | None,
@@ -11,6 +20,17 @@ RedisUrl = Annotated[
         envvar="FABRIC_REDIS_URL",
         metavar="URL",
         help="Where Redis is.  [default: redis://127.0.0.1:6379]",
+        callback=_outrank_url_variable,
+        is_eager=True,
+    ),
+]
+GatewayUrls = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--url",
+        envvar="FABRIC_URL",
+        metavar="URL",
+        help="A gateway to use in place of Redis, with the key in FABRIC_API_KEY. Repeatable.",
     ),
 ]
 AsJson = Annotated[bool, typer.Option("--json", envvar="FABRIC_JSON", help="Print JSON.")]

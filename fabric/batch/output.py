@@ -4,23 +4,19 @@ Each line's id names the input and the request's number in it. So the file itsel
 belongs to and what is left to do, wherever it is moved.
 """
 
-import base64
 import fcntl
 import json
 import os
-import re
 import shutil
 from codecs import BOM_UTF8
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any, BinaryIO, Self
+from typing import BinaryIO, Self
 
-from fabric.batch.source import HAS_NUL, BatchInput, BatchLine
-from fabric.errors import EngineError, FabricError, InvalidRequest
-from fabric.sdk.results import BaseResult, decode
-
-# What Python's splitlines() and some editors take for the end of a line, and lone surrogates.
-_UNSAFE = re.compile(r"[\x85\u2028\u2029\ud800-\udfff]")
+from fabric.batch.source import BatchInput, BatchLine
+from fabric.errors import FabricError, InvalidRequest
+from fabric.protocol.batch import HAS_NUL, output_line
+from fabric.sdk.results import BaseResult
 
 
 class BatchOutput:
@@ -53,23 +49,9 @@ class BatchOutput:
 
     def write(self, line: BatchLine, result: BaseResult | FabricError) -> None:
         """Once this returns, the line outlives the process."""
-        response = error = None
-        if isinstance(result, BaseResult):
-            response = _response(200, result)
-        else:
-            error = {"code": result.code, "message": str(result)}
-            if isinstance(result, EngineError):
-                response = _response(result.status, result)
-        record = {
-            "id": f"{self._prefix}{line.number}",
-            "custom_id": line.custom_id,
-            "response": response,
-            "error": error,
-        }
-        text = json.dumps(record, ensure_ascii=False, separators=(",", ":"))
-        self._file.write(_UNSAFE.sub(lambda found: f"\\u{ord(found[0]):04x}", text).encode() + b"\n")
+        self._file.write(output_line(f"{self._prefix}{line.number}", line.custom_id, result))
         self._file.flush()
-        self._count(line.number, failed=error is not None)
+        self._count(line.number, failed=isinstance(result, FabricError))
 
     def _count(self, number: int, *, failed: bool) -> None:
         self._written[number] = True
@@ -141,15 +123,3 @@ def _claim(path: Path) -> BinaryIO:
             return file
     file.close()
     raise InvalidRequest(f"Another `fabric batch` is writing to {path}. Wait for it, or stop it")
-
-
-def _response(status: int, reply: BaseResult | EngineError) -> dict[str, Any]:
-    return {"status_code": status, "request_id": reply.job_id, "body": _body(reply)}
-
-
-def _body(reply: BaseResult | EngineError) -> Any:
-    if not reply.content:
-        return None
-    if isinstance(body := decode(reply.content), bytes):
-        return {"content_type": reply.content_type, "base64": base64.b64encode(body).decode()}
-    return body

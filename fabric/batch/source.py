@@ -13,9 +13,8 @@ from fabric.core.session import MAX_BODY
 from fabric.errors import InvalidRequest
 from fabric.jobs import Request
 from fabric.protocol import routes
+from fabric.protocol.batch import HAS_NUL, parse_object, parse_request
 from fabric.sdk import bodies
-
-HAS_NUL = "has NUL bytes, as UTF-16 and binary files do. Save it as UTF-8 text"
 
 
 class BatchLine(Struct, frozen=True, array_like=True):
@@ -90,25 +89,23 @@ class BatchInput:
         self.targets.add((request.model, request.route))
 
     def _parse(self, text: str) -> BatchLine:
-        fields = _object(text)
+        fields = parse_object(text) or {}
         if "prompt" in fields and "body" not in fields and "url" not in fields:
-            custom_id, route = fields.pop("custom_id", str(self.count)), routes.CHAT
+            custom_id = fields.pop("custom_id", str(self.count))
             body = {"messages": bodies.messages(fields.pop("prompt"), fields.pop("system", None)), **fields}
-        else:
-            custom_id, route, body = _openai(fields)
-        if type(custom_id) not in (str, int) or not 0 < len(str(custom_id)) <= 512:
-            raise InvalidRequest('"custom_id" must be a string of 1 to 512 characters')
-        if isinstance(custom_id, int) and custom_id.bit_length() > 63:
-            raise InvalidRequest('"custom_id" is too large a number: put it in quotes')
+            fields = {"custom_id": custom_id, "url": routes.CHAT, "body": body}
+        elif "body" not in fields and "url" not in fields:
+            raise InvalidRequest('a line has custom_id, url and body, or a "prompt"')
+        line = parse_request(fields)
+        if line.route == routes.CHAT:
+            bodies.messages(line.body["messages"])
         request = bodies.service(
-            route, self._complete(route, body), None, {}, streamed=False, content_type=None
+            line.route, self._complete(line.route, line.body), None, {}, streamed=False, content_type=None
         )
-        return BatchLine(self.count, custom_id, request)
+        return BatchLine(self.count, line.custom_id, request)
 
     def _complete(self, route: str, body: dict[str, Any]) -> dict[str, Any]:
-        """The body with the command's defaults, asking for a unary reply."""
-        if body.get("stream") is True:
-            body = {name: value for name, value in body.items() if name not in ("stream", "stream_options")}
+        """The body with the command's defaults."""
         if self._model and not body.get("model"):
             body["model"] = self._model
         limited = "max_tokens" in body or "max_completion_tokens" in body
@@ -128,29 +125,3 @@ def _texts(path: Path) -> Iterator[tuple[int, str]]:
                 raise InvalidRequest(f"{path}: line {place} is over the limit of {MAX_BODY // 2**20} MiB")
             if text := text.lstrip("\ufeff").strip():  # files that were joined have a BOM each
                 yield place, text
-
-
-def _object(text: str) -> dict[str, Any]:
-    try:
-        value = msgspec.json.decode(text)
-    except UnicodeError:
-        raise InvalidRequest("not UTF-8 text: save the file as UTF-8") from None
-    except (msgspec.DecodeError, RecursionError) as error:
-        raise InvalidRequest(f"not one JSON object on one line ({error})") from None
-    if not isinstance(value, dict):
-        raise InvalidRequest("not a JSON object: write one {...} on each line, with no [ ] around them")
-    return value
-
-
-def _openai(fields: dict[str, Any]) -> tuple[Any, str, dict[str, Any]]:
-    if missing := [f'"{name}"' for name in ("custom_id", "url", "body") if name not in fields]:
-        raise InvalidRequest(f'no {", ".join(missing)}: a line has custom_id, url and body, or a "prompt"')
-    if str(fields.get("method", "POST")).upper() != "POST":
-        raise InvalidRequest('"method" must be POST')
-    if not isinstance(fields["body"], dict):
-        raise InvalidRequest('"body" must be a JSON object')
-    if fields["url"] == routes.CHAT:
-        if not isinstance(fields["body"].get("messages"), list):
-            raise InvalidRequest('"body" needs a list of "messages"')
-        bodies.messages(fields["body"]["messages"])
-    return fields["custom_id"], fields["url"], fields["body"]

@@ -8,7 +8,7 @@ from msgspec import Struct
 
 from fabric.bus import hashes
 from fabric.bus.bus import Bus
-from fabric.bus.schema.records import AuditEntry
+from fabric.bus.schema.accounting import AuditEntry
 from fabric.bus.scripts import Script
 from fabric.bus.shard import encode
 from fabric.config import SECTIONS, FleetConfig

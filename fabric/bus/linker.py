@@ -25,7 +25,7 @@ import msgspec
 from msgspec import inspect
 
 from fabric.bus import versions
-from fabric.bus.schema import layout, messages, records
+from fabric.bus.schema import accounting, layout, messages, records
 from fabric.fleet import Profile, ShardSettings
 from fabric.jobs import JobResult
 from fabric.protocol import routes
@@ -40,7 +40,7 @@ _ARGUMENT = re.compile(r"(\w+) = ((?:[^,(){}]|\((?:[^()]|\([^()]*\))*\)|\{[^{}]*
 _RENAMED = re.compile(rf"\b(?:{'|'.join(records.STORED_NAMES)})\b")
 _PACKABLE = {
     kind.__name__: kind
-    for kind in (messages.Delivery, messages.Command, messages.InlineJob, records.EndedJob, JobResult)
+    for kind in (messages.Delivery, messages.Command, messages.InlineJob, accounting.EndedJob, JobResult)
 }
 
 # MessagePack's type bytes. Lua's cmsgpack is used only for scalars, as it would pack bytes as text.
@@ -145,15 +145,15 @@ def _constants() -> dict[str, object]:
         "COMPACT_VERSION": versions.COMPACT_VERSION,
         "JOURNAL_RECORD": _lua_format(messages.JOURNAL_RECORD.format),
         "JOURNAL_DELTA": _lua_format(messages.JOURNAL_DELTA.format),
-        "USAGE_COUNTS": _lua_format(records.USAGE_COUNTS.format),
-        "SPENDING": _lua_format(records.SPENDING.format),
-        "SPENDING_SLOT": records.SPENDING_SLOT * 1000,
-        "USAGE_DAYS": records.USAGE_DAYS,
-        "MAX_USAGE_ROWS": records.MAX_USAGE_ROWS,
-        "MAX_SPENDERS": records.MAX_SPENDERS,
+        "USAGE_COUNTS": _lua_format(accounting.USAGE_COUNTS.format),
+        "SPENDING": _lua_format(accounting.SPENDING.format),
+        "SPENDING_SLOT": accounting.SPENDING_SLOT * 1000,
+        "USAGE_DAYS": accounting.USAGE_DAYS,
+        "MAX_USAGE_ROWS": accounting.MAX_USAGE_ROWS,
+        "MAX_SPENDERS": accounting.MAX_SPENDERS,
         "BYTES_PER_TOKEN": BYTES_PER_TOKEN,
         "EMBEDDINGS": routes.EMBEDDINGS,
-        "OTHERS": records.OTHERS,
+        "OTHERS": accounting.OTHERS,
         "OUTDATED": messages.OUTDATED.decode(),
         "WITH_ERRORS": messages.WITH_ERRORS.decode(),
         "INLINE": messages.INLINE,

@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 import typer
 
-from fabric.bus.schema.records import AuditEntry
+from fabric.bus.schema.accounting import AuditEntry
 from fabric.cli._print import Line, clock, note, print_lines
 from fabric.errors import InvalidRequest
 from fabric.fleet import find_model

@@ -11,7 +11,7 @@ from msgspec import Meta, Struct
 from fabric.bus import admin, config_store, usage
 from fabric.bus.api_keys import ApiKey, ApiKeys
 from fabric.bus.keys import MAX_SHARDS
-from fabric.bus.schema.records import USAGE_COUNTS
+from fabric.bus.schema.accounting import USAGE_COUNTS
 from fabric.bus.usage import Owners, UsageCounts
 from fabric.config import FleetConfig
 from fabric.core.inspector import Inspector

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from fabric.bus import Bus, usage
 from fabric.bus.batcher import Batcher
-from fabric.bus.schema.records import SPENDING_SLOT
+from fabric.bus.schema.accounting import SPENDING_SLOT
 from fabric.bus.usage import DAY, Spending
 from fabric.config import Limits
 from fabric.errors import BusUnavailable, QueueFull

@@ -10,7 +10,7 @@ from msgspec import Struct
 
 from fabric.bus import admin, config_store
 from fabric.bus.api_keys import ApiKey, ApiKeys
-from fabric.bus.schema.records import AuditEntry
+from fabric.bus.schema.accounting import AuditEntry
 from fabric.config import SECTIONS, FleetConfig, check_name, parse
 from fabric.core.inspector import Inspector
 from fabric.errors import FabricError, InvalidRequest

@@ -10,7 +10,7 @@ from typing import Any, Literal, NamedTuple
 
 from fabric.bus import history, usage
 from fabric.bus.keys import shard_of
-from fabric.bus.schema.records import USAGE_COUNTS, USAGE_DAYS
+from fabric.bus.schema.accounting import USAGE_COUNTS, USAGE_DAYS
 from fabric.bus.shard import Shard
 from fabric.bus.usage import Owners, UsageCounts
 from fabric.core.inspector import Inspector

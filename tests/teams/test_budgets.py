@@ -8,7 +8,7 @@ import pytest
 
 import fabric
 from fabric.bus import usage
-from fabric.bus.schema.records import SPENDING, SPENDING_SLOT
+from fabric.bus.schema.accounting import SPENDING, SPENDING_SLOT
 from fabric.bus.usage import Spending
 from fabric.config import Limits
 from fabric.core.budgets import _allowances

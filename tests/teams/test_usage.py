@@ -11,7 +11,7 @@ import pytest
 
 import fabric
 from fabric.bus import linker, usage
-from fabric.bus.schema.records import MAX_USAGE_ROWS, OTHERS, USAGE_DAYS
+from fabric.bus.schema.accounting import MAX_USAGE_ROWS, OTHERS, USAGE_DAYS
 from fabric.bus.usage import Owners, UsageCounts
 from fabric.cli.jobs import _phases
 from fabric.core import reports

@@ -1,8 +1,9 @@
 """Everything that the fabric keeps in Redis or sends through it.
 
-layout.py    every key and channel, and the fields of each hash
-records.py   the JSON records that those keys hold
-messages.py  what is published, and what passes between Python and the scripts
+layout.py      every key and channel, and the fields of each hash
+records.py     the records of jobs, workers, lanes and pools that those keys hold
+accounting.py  the records of ended jobs, usage, spending and the audit log
+messages.py    what is published, and what passes between Python and the scripts
 
 Lua takes its key names, constants and packers from here: see ../linker.py. The stored format grows only
 by addition, since release 0.1.0 may run on the same data during an upgrade.

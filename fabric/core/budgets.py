@@ -30,13 +30,17 @@ class Allowance(NamedTuple):
 
 
 class TokenLimitReached(QueueFull):
-    """A key or a tenant has used its tokens for the minute."""
+    """A key or a tenant has used its tokens for the minute. More are allowed in `retry_after` seconds."""
 
     code = "rate_limit_exceeded"
 
     def __init__(self, message: str, allowance: Allowance) -> None:
         super().__init__(message)
         self.allowance = allowance
+        self.retry_after = allowance.reset
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return type(self), (str(self), self.allowance)
 
 
 class BudgetSpent(TokenLimitReached):

@@ -8,7 +8,7 @@ from aiohttp import web
 
 from fabric.bus.admission import JobTooLarge
 from fabric.bus.versions import UpgradeRequired
-from fabric.core.budgets import BudgetSpent, TokenLimitReached
+from fabric.core.budgets import BudgetSpent
 from fabric.errors import (
     BusUnavailable,
     EngineError,
@@ -141,19 +141,13 @@ def error_response(error: FabricError, route: str) -> web.Response:
     if status == 401:
         response.headers["WWW-Authenticate"] = "Bearer"
     if status in (429, 503):
-        response.headers["Retry-After"] = str(math.ceil(_retry_after(error) or 1))
+        response.headers["Retry-After"] = str(math.ceil(getattr(error, "retry_after", None) or 1))
     # The official clients retry every 5xx twice, which would triple the attempts that the job has had.
     if isinstance(error, BudgetSpent) or not (
         status == 429 or isinstance(error, BusUnavailable | UpgradeRequired | ShuttingDown | RequestTimeout)
     ):
         response.headers["X-Should-Retry"] = "false"
     return response
-
-
-def _retry_after(error: FabricError) -> float | None:
-    if isinstance(error, TokenLimitReached):
-        return error.allowance.reset
-    return error.retry_after if isinstance(error, RateLimited | EngineError) else None
 
 
 def error_event(error: FabricError, route: str, last: bytes) -> bytes:

@@ -140,6 +140,17 @@ class ShardStatus(Struct, frozen=True, kw_only=True):
     max_memory: int | None = None
 
 
+class Queue(Struct, frozen=True, kw_only=True):
+    """The jobs that wait in one pool, and for what."""
+
+    shard: int
+    model: str
+    route: str
+    requires: tuple[str, ...]
+    queued: int
+    waiting_for: str
+
+
 class Fleet(Struct, frozen=True, kw_only=True):
     """All shards at one moment."""
 
@@ -151,10 +162,45 @@ class Fleet(Struct, frozen=True, kw_only=True):
     names: dict[str, tuple[str, ...]] = {}
     """By model name: the served models that may answer it."""
 
+    def models_behind(self, name: str) -> tuple[str, ...]:
+        """The served models that may answer a model name. A served model stands for itself."""
+        return self.names.get(name, (name,))
+
     def workers_for(self, model: str, requires: Iterable[str] = ()) -> list[WorkerStatus]:
         """Those that could take a job for this model or model name now."""
-        models = self.names.get(model, (model,))
+        models = self.models_behind(model)
         return [worker for worker in self.workers if any(worker.serves(each, requires) for each in models)]
+
+    def queues(self) -> list[Queue]:
+        return [
+            Queue(
+                shard=shard.number,
+                model=pool.model,
+                route=pool.route,
+                requires=pool.requires,
+                queued=pool.queued,
+                waiting_for=self._waiting_for(shard.number, pool),
+            )
+            for shard in self.shards
+            for pool in shard.pools
+            if pool.queued
+        ]
+
+    def _waiting_for(self, shard: int, pool: PoolStatus) -> str:
+        if not pool.workers:
+            return "a worker that fits"
+        roles = {
+            worker.role
+            for worker in self.workers
+            if worker.shard == shard
+            and worker.serves(pool.model, pool.requires)
+            and pool.route in worker.routes
+        }
+        if not roles:
+            return "a worker that is ready"
+        if roles in ({"prefill"}, {"decode"}):
+            return f"a {'decode' if 'prefill' in roles else 'prefill'} worker"
+        return "a free slot"
 
 
 def find_model(name: str, models: Container[str]) -> str | None:

@@ -1,4 +1,4 @@
-"""What an operator does in a shard: look at its fleet, drain workers, and change its settings."""
+"""What an operator does in a shard: look at its fleet, drain workers, move jobs, and change its settings."""
 
 import functools
 from collections.abc import Mapping
@@ -7,6 +7,7 @@ from typing import NamedTuple
 import msgspec
 
 from fabric.bus.bus import Bus
+from fabric.bus.producer import Record, job_record
 from fabric.bus.schema.layout import JSON_SETTINGS, AdvertisedProfile
 from fabric.bus.schema.records import ModelRecord, PoolRecord, WorkerRecord
 from fabric.bus.scripts import Script
@@ -16,6 +17,12 @@ from fabric.errors import InvalidRequest
 from fabric.fleet import Outage, PoolStatus, ShardSettings, ShardStatus, WorkerStatus, find_model
 
 _CATALOG, _SNAPSHOT, _DRAIN, _CONFIGURE = map(Script, ("catalog", "snapshot", "drain", "configure"))
+_MOVE = Script("move")
+_NOT_MOVED = {
+    b"not_running": "it is not running",
+    b"no_slot": "no other worker that could take it has a free slot",
+    b"not_continued": "no other engine could surely continue its answer from where it is now",
+}
 
 
 class Catalog(NamedTuple):
@@ -123,6 +130,14 @@ def _outages(worker: WorkerRecord, models: tuple[str, ...]) -> dict[str, Outage]
 
 async def drain(shard: Shard, worker: str, drained: bool) -> int:
     return int(await shard.run(_DRAIN, {"worker": worker, "drained": drained}))
+
+
+async def move(shard: Shard, job: str, began: int | None) -> Record:
+    """`began` is when the attempt that is to be moved did."""
+    verdict, *found = await shard.run(_MOVE, {"job": job, "began": began or 0})
+    if verdict != b"moved":
+        raise InvalidRequest(f"Job {job} was not moved: {_NOT_MOVED[verdict]}.", job_id=job)
+    return job_record(*found[0])
 
 
 async def configure(shard: Shard, changes: Mapping[str, object]) -> ShardSettings:

@@ -21,6 +21,7 @@ from fabric.config import Limits, parse
 from fabric.errors import InvalidRequest
 from fabric.jobs import JobOptions, Name, Quota
 
+_YEAR_9999 = 253_402_300_800
 _TAG = "{keys}"
 _SPEND = Script("spend_request")
 _RECENT = {"key": "recent", "tenant": "tenant_recent"}
@@ -36,7 +37,7 @@ class ApiKey(Limits, frozen=True, kw_only=True):
     requires: Annotated[tuple[Name, ...], Meta(max_length=32)] = ()
     """Capabilities that every job of it requires."""
     admin: bool = False
-    expires: float | None = None
+    expires: Annotated[float, Meta(ge=0, le=_YEAR_9999)] | None = None
     created: float = msgspec.field(default_factory=time.time)
 
     @property

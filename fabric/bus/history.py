@@ -2,38 +2,53 @@
 
 import itertools
 from collections.abc import AsyncIterator
+from typing import NamedTuple
 
 import msgspec
 
-from fabric.bus.schema.records import EndedJob
+from fabric.bus.schema.accounting import EndedJob
 from fabric.bus.shard import Shard
 from fabric.jobs import JobStatus
 
 _PAGE = 500
 _TIMES = ("submitted", "started", "began", "first_output", "ended")
+_decode = msgspec.msgpack.Decoder(EndedJob).decode
+
+
+class Entry(NamedTuple):
+    job: str
+    record: EndedJob
+
+    def status(self) -> JobStatus:
+        fields = msgspec.structs.asdict(self.record)
+        fields |= {name: fields[name] / 1000 for name in _TIMES if fields[name]}
+        fields |= {name: bool(fields[name]) for name in ("detached", "streamed")}
+        return JobStatus(id=self.job, **{name: value for name, value in fields.items() if value is not None})
 
 
 async def find(shard: Shard, job: str) -> JobStatus | None:
-    record = await shard.pool.call("HGET", shard.key("history"), job)
-    return shard.decode(_history_record, job, record) if record else None
+    stored = await shard.pool.call("HGET", shard.key("history"), job)
+    entry = shard.decode(_history_record, job, stored) if stored else None
+    return entry.status() if entry else None
 
 
-async def latest(shard: Shard) -> AsyncIterator[JobStatus]:
-    """The last to end first. Jobs that end meanwhile push the rest down, so some may come twice."""
+async def latest(shard: Shard, after: Entry | None = None) -> AsyncIterator[Entry]:
+    """The last to end first, back to the entry `after`, or to its time if that has been dropped."""
+    known, previous = after.job.encode() if after else b"", set[bytes]()
     for first in itertools.count(0, _PAGE):
-        if not (
-            jobs := await shard.pool.call("LRANGE", shard.key("history_order"), first, first + _PAGE - 1)
-        ):
+        page = await shard.pool.call("LRANGE", shard.key("history_order"), first, first + _PAGE - 1)
+        # Jobs that end meanwhile push the rest down, into the next page.
+        jobs = [job for job in itertools.takewhile(known.__ne__, page) if job not in previous]
+        records = await shard.pool.call("HMGET", shard.key("history"), *jobs) if jobs else []
+        for job, stored in zip(jobs, records, strict=True):
+            if stored and (entry := shard.decode(_history_record, job.decode(), stored)):
+                if after and entry.record.ended < after.record.ended:
+                    return
+                yield entry
+        previous = set(page)
+        if len(page) < _PAGE or known in previous:
             return
-        for job, record in zip(
-            jobs, await shard.pool.call("HMGET", shard.key("history"), *jobs), strict=True
-        ):
-            if record and (status := shard.decode(_history_record, job.decode(), record)):
-                yield status
 
 
-def _history_record(job: str, record: bytes) -> JobStatus:
-    fields = msgspec.structs.asdict(msgspec.msgpack.decode(record, type=EndedJob))
-    fields |= {name: fields[name] / 1000 for name in _TIMES if fields[name]}
-    fields |= {name: bool(fields[name]) for name in ("detached", "streamed")}
-    return JobStatus(id=job, **{name: value for name, value in fields.items() if value is not None})
+def _history_record(job: str, stored: bytes) -> Entry:
+    return Entry(job, _decode(stored))

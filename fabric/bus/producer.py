@@ -2,19 +2,18 @@
 
 import contextlib
 import itertools
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple
 
 import msgspec
 
-from fabric.bus.batcher import MAX_ITEMS
 from fabric.bus.entries import read_entries
 from fabric.bus.schema import Admission, Delivery, JobProgress, Position, ReadResult, Spec, Submission
 from fabric.bus.schema.messages import INLINE
 from fabric.bus.scripts import Script
 from fabric.bus.shard import Shard, encode
 from fabric.errors import FabricError, QueueFull
-from fabric.jobs import Head, JobResult
+from fabric.jobs import Head, JobResult, JobStatus
 
 _SUBMIT, _READ, _LEAVE, _SWEEP = map(Script, ("submit", "read", "leave", "sweep"))
 _FIND_RESPONSE, _CANCEL_TENANT = Script("find_response"), Script("cancel_tenant")
@@ -33,6 +32,35 @@ class Record(NamedTuple):
     spec: Spec
     progress: JobProgress
     waiting_for: str | None
+
+    def status(self) -> JobStatus:
+        job, spec, progress, waiting_for = self
+        return JobStatus(
+            id=job,
+            state=progress.phase,
+            model=spec.model,
+            route=spec.route,
+            tenant=spec.tenant,
+            priority=spec.priority,
+            requires=spec.requires,
+            detached=spec.detached,
+            streamed=spec.streamed,
+            submitted=progress.submitted / 1000,
+            started=progress.started and progress.started / 1000,
+            began=progress.began and progress.began / 1000,
+            ended=progress.ended and progress.ended / 1000,
+            attempts=progress.attempts,
+            worker=progress.worker_name,
+            waiting_for=waiting_for,
+            code=progress.code,
+            reason=progress.reason,
+            setbacks=progress.failed_attempts,
+            label=spec.label,
+            key=spec.key,
+            name=spec.name,
+            fell_back=progress.fell_back,
+            first_output=progress.first_output and progress.first_output / 1000,
+        )
 
 
 async def submit(
@@ -112,7 +140,7 @@ async def sweep(shard: Shard, worker: str | None = None) -> bool:
 
 async def cancel(shard: Shard, job: str, reason: str) -> Record | None:
     found = await shard.run(_CANCEL, {"job": job, "reason": reason})
-    return shard.decode(_record, *found) if found else None
+    return shard.decode(job_record, *found) if found else None
 
 
 async def cancel_tenant(shard: Shard, tenant: str, reason: str, index: Literal["due", "kept"]) -> int:
@@ -130,20 +158,10 @@ async def forget(shard: Shard, jobs: Sequence[str]) -> list[None]:
     return [None] * len(jobs)
 
 
-async def inspect(shard: Shard, job: str) -> Record | None:
-    found, _ = await shard.run(_INSPECT, {"jobs": [job]})
-    return shard.decode(_record, *found[0]) if found else None
-
-
-async def records(shard: Shard, index: Literal["due", "kept"]) -> AsyncIterator[Record]:
-    """The unfinished (`due`) or the kept jobs."""
-    for first in itertools.count(0, MAX_ITEMS):
-        found, seen = await shard.run(_INSPECT, {"index": index, "first": first, "count": MAX_ITEMS})
-        for fields in found:
-            if record := shard.decode(_record, *fields):
-                yield record
-        if seen < MAX_ITEMS:
-            return
+async def inspect(shard: Shard, jobs: Sequence[str]) -> list[Record]:
+    """Those that exist."""
+    found = await shard.run(_INSPECT, {"jobs": jobs}) if jobs else []
+    return [record for fields in found if (record := shard.decode(job_record, *fields))]
 
 
 async def has_key(shard: Shard, idempotency_hash: str) -> bool:
@@ -157,6 +175,6 @@ async def engine_of_response(shard: Shard, response: str) -> str | None:
     return engine.decode() if engine else None
 
 
-def _record(job: bytes, spec: bytes, state: bytes, waiting_for: bytes | None) -> Record:
+def job_record(job: bytes, spec: bytes, state: bytes, waiting_for: bytes | None) -> Record:
     progress = msgspec.json.decode(state, type=JobProgress)
     return Record(job.decode(), decode_spec(spec), progress, waiting_for.decode() if waiting_for else None)

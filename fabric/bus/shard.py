@@ -85,6 +85,11 @@ class Shard:
     ) -> Subscription:
         return Subscription(self.pool, self.prefix + channel, on_message, on_subscribed)
 
+    async def time(self) -> float:
+        """Unix seconds on Redis's clock."""
+        seconds, microseconds = await self.pool.call("TIME")
+        return int(seconds) + int(microseconds) / 1e6
+
     async def body(self, job: str, size: int) -> bytes | None:
         """A job's body, fetched outside a script so that its size delays no other call."""
         return await self.pool.download(self.key("body", job), size)

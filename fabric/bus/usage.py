@@ -9,7 +9,7 @@ from typing import NamedTuple
 import msgspec
 
 from fabric.bus import hashes
-from fabric.bus.schema.records import SPENDING, SPENDING_SLOT, USAGE_COUNTS, USAGE_DAYS
+from fabric.bus.schema.accounting import SPENDING, SPENDING_SLOT, USAGE_COUNTS, USAGE_DAYS
 from fabric.bus.scripts import Script
 from fabric.bus.shard import Shard
 
@@ -46,7 +46,8 @@ class Spending(NamedTuple):
     """By slot of SPENDING_SLOT seconds, the current one first."""
 
 
-owners = msgspec.msgpack.Decoder(Owners).decode
+def owners(field: bytes) -> Owners:
+    return msgspec.msgpack.decode(field, type=Owners)
 
 
 def date_of(day: int) -> datetime.date:
@@ -58,9 +59,7 @@ def day_of(date: datetime.date) -> int:
 
 
 async def today(shard: Shard) -> int:
-    """By Redis's clock."""
-    seconds, _ = await shard.pool.call("TIME")
-    return int(seconds) // DAY
+    return int(await shard.time() // DAY)
 
 
 async def rows(shard: Shard, day: int) -> dict[bytes, bytes]:

@@ -17,7 +17,7 @@ import typer
 from typer.core import TyperGroup, TyperOption
 
 from fabric import tracing
-from fabric.cli._options import RedisUrl
+from fabric.cli._options import GatewayUrls, RedisUrl
 from fabric.errors import FabricError
 from fabric.text import printable
 
@@ -74,6 +74,7 @@ def main() -> None:
 def _root(
     context: typer.Context,
     version: Annotated[bool, typer.Option("--version", help="Print the version.")] = False,
+    url: GatewayUrls = None,
     redis: RedisUrl = None,
 ) -> None:
     """Make your LLM servers act as one, on Redis Streams."""
@@ -82,15 +83,18 @@ def _root(
 
         typer.echo(f"fabric {metadata.version('inference-fabric')}")
         raise typer.Exit
-    _group(context, redis)
+    _group(context, url, redis)
     tracing.start(f"fabric-{context.invoked_subcommand}")
 
 
-def _group(context: typer.Context, redis: RedisUrl = None) -> None:
+def _group(context: typer.Context, url: GatewayUrls = None, redis: RedisUrl = None) -> None:
     if context.invoked_subcommand is None:
         typer.echo(context.get_help(), err=True)
         raise typer.Exit(2)
-    if redis:  # given before the subcommand, whose own --redis defaults to this variable
+    # These were given before the subcommand, whose own flags default to the variables.
+    if url:
+        os.environ["FABRIC_URL"] = " ".join(url)
+    if redis:
         os.environ["FABRIC_REDIS_URL"] = redis
 
 

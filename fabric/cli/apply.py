@@ -3,15 +3,16 @@
 from pathlib import Path
 from typing import Annotated, Any
 
+import msgspec
 import typer
 
-from fabric.cli._ask import ask, operator
+from fabric.cli._ask import ask
 from fabric.cli._limits import print_changes, warn_of_unknown, warn_of_unserved
-from fabric.cli._options import RedisUrl
+from fabric.cli._options import GatewayUrls, RedisUrl
 from fabric.cli._print import note
 from fabric.config import SECTIONS, FleetConfig, parse
+from fabric.core.admin import Admin, ApplyOptions
 from fabric.core.operator import KINDS
-from fabric.core.session import Session
 from fabric.errors import InvalidRequest
 from fabric.files import read_toml, setting_name
 
@@ -20,27 +21,25 @@ def command(
     file: Annotated[Path, typer.Argument(metavar="FILE", help="TOML, as `fabric export` prints it.")],
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Only show what would change.")] = False,
     prune: Annotated[bool, typer.Option("--prune", help="Also remove what the file does not have.")] = False,
+    url: GatewayUrls = None,
     redis: RedisUrl = None,
 ) -> None:
     """Set the model names, tenants and prices of a file: all of them, or if one is wrong, none."""
-    wanted, others = _read(file), list[str]()
+    wanted = _read(file)
 
-    def change(config: FleetConfig) -> None:
-        others.clear()
-        for section in SECTIONS:
-            entries, in_file = getattr(config, section), getattr(wanted, section)
-            others.extend(f"{KINDS[section]} {name}" for name in entries.keys() - in_file.keys())
-            setattr(config, section, in_file if prune else entries | in_file)
-        if prune and others and wanted == FleetConfig():  # as a failed export leaves it
-            raise InvalidRequest(f"{file} is empty, so --prune would remove everything.")
-
-    async def apply(session: Session) -> None:
-        print_changes(await operator(session).edit(change, dry_run=dry_run))
+    async def apply(admin: Admin) -> list[str]:
+        print_changes(await admin.apply(ApplyOptions(prune, dry_run), msgspec.to_builtins(wanted)))
+        models, config = await admin.models(), await admin.config()
         allowed = {model for tenant in wanted.tenants.values() for model in tenant.models}
-        warn_of_unknown(sorted(allowed), {*await session.models(), *wanted.models})
-        warn_of_unserved(wanted.prices, await session.served_models())
+        warn_of_unknown(sorted(allowed - wanted.models.keys()), models)
+        warn_of_unserved(wanted.prices, models)
+        return [
+            f"{KINDS[section]} {name}"
+            for section in SECTIONS
+            for name in getattr(config, section).keys() - getattr(wanted, section).keys()
+        ]
 
-    ask(redis, apply)
+    others = ask(url, redis, apply)
     if others and not prune:
         note(
             f"Not in the file, and left as they are: {', '.join(sorted(others)[:20])}. --prune removes them."

@@ -8,7 +8,7 @@ from typing import IO, Annotated
 import msgspec
 import typer
 
-from fabric.cli._ask import ask
+from fabric.cli._ask import on_redis
 from fabric.cli._options import RedisUrl
 from fabric.cli._print import note
 from fabric.core import backup
@@ -29,7 +29,7 @@ def command(
         partial = Path(folder, "backup")
         partial.touch(0o600)
         with partial.open("wb") as output:
-            keys = ask(redis, lambda session: _write(session, output))
+            keys = on_redis(redis, lambda session: _write(session, output))
             output.flush()
             os.fsync(output.fileno())
         partial.replace(file)

@@ -6,9 +6,9 @@ import msgspec
 import typer
 
 from fabric.cli._ask import ask
-from fabric.cli._options import AsJson, RedisUrl
+from fabric.cli._options import AsJson, GatewayUrls, RedisUrl
 from fabric.cli._print import print_json, print_lines, table
-from fabric.core.session import Session
+from fabric.core.admin import ShardChoice
 from fabric.fleet import Policy, ShardSettings
 
 
@@ -34,20 +34,22 @@ def command(
     min_version: Annotated[int | None, _setting("N", "The oldest script version to accept.")] = None,
     shard: Annotated[int | None, _setting("N", "Only this shard.  [default: all]")] = None,
     as_json: AsJson = False,
+    url: GatewayUrls = None,
     redis: RedisUrl = None,
 ) -> None:
     """Show the placement policy and the limits, or change them."""
     given = {name: context.params[name] for name in ShardSettings.__struct_fields__}
     changes = {name: value for name, value in given.items() if value is not None}
 
-    async def configure(session: Session) -> list[dict[str, object]]:
-        numbers = await session.shards() if shard is None else [shard]
-        return [
-            {"shard": n, **msgspec.structs.asdict(await session.configure(n, **changes))} for n in numbers
-        ]
-
-    shards = ask(redis, configure)
+    found = ask(url, redis, lambda admin: admin.configure(ShardChoice(shard), changes))
+    shards = [{"shard": each.shard} | msgspec.structs.asdict(each) for each in found]
     if as_json:
         print_json(shards)
     else:
-        print_lines(table([{k.upper().replace("_", "-"): v for k, v in row.items()} for row in shards]))
+        print_lines(
+            table([{k.upper().replace("_", "-"): _plain(v) for k, v in row.items()} for row in shards])
+        )
+
+
+def _plain(value: object) -> object:
+    return int(value) if isinstance(value, float) and value.is_integer() else value

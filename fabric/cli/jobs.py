@@ -7,14 +7,15 @@ from typing import Annotated
 import typer
 
 from fabric.cli._ask import ask
-from fabric.cli._options import AsJson, RedisUrl
+from fabric.cli._options import AsJson, GatewayUrls, RedisUrl
 from fabric.cli._print import Line, clock, duration, note, paragraphs, print_json, print_lines, table
 from fabric.cli._when import past
-from fabric.core import reports
+from fabric.core.admin import Reason
+from fabric.core.job_search import JobFilter
 from fabric.errors import InvalidRequest
 from fabric.jobs import JobStatus, State
 
-command = typer.Typer(help="List, show, cancel and retry jobs.")
+command = typer.Typer(help="List, show, cancel, retry and move jobs.")
 
 JobId = Annotated[str, typer.Argument(metavar="JOB", help="A job's id.")]
 
@@ -37,25 +38,32 @@ def list_jobs(
         int, typer.Option(envvar="FABRIC_LIMIT", min=1, max=100_000, metavar="N", help="At most this many.")
     ] = 100,
     as_json: AsJson = False,
+    url: GatewayUrls = None,
     redis: RedisUrl = None,
 ) -> None:
     """List unfinished jobs and those that ended lately, the latest first."""
-    wanted = reports.JobFilter(state, tenant, model, 0 if since is None else past(since).timestamp(), kept)
-    jobs = ask(redis, lambda session: reports.list_jobs(session, wanted, limit))
+    wanted = JobFilter(
+        state, tenant, model, 0 if since is None else past(since).timestamp(), kept or None, limit
+    )
+    jobs = ask(url, redis, lambda admin: admin.jobs(wanted))
     if as_json:
         print_json(jobs)
     elif jobs:
         print_lines(table([_row(job) for job in jobs]))
     else:
-        note(f"There are no {state or 'such'} jobs." if any(wanted) else "There are no jobs.")
+        note(
+            f"There are no {state or 'such'} jobs."
+            if wanted != JobFilter(limit=limit)
+            else "There are no jobs."
+        )
     if len(jobs) == limit:
         note(f"There may be more than these {limit}. Raise --limit to see them.")
 
 
 @command.command()
-def show(job: JobId, as_json: AsJson = False, redis: RedisUrl = None) -> None:
+def show(job: JobId, as_json: AsJson = False, url: GatewayUrls = None, redis: RedisUrl = None) -> None:
     """Tell a job's story: its wait, where it ran, why it moved, how it ended."""
-    status = ask(redis, lambda session: reports.explain(session, job))
+    status = ask(url, redis, lambda admin: admin.job(job))
     if as_json:
         print_json(status)
     else:
@@ -73,42 +81,43 @@ def cancel(
     ] = None,
     reason: Annotated[str, typer.Option(metavar="TEXT", help="What its readers are told.")] = "",
     as_json: AsJson = False,
+    url: GatewayUrls = None,
     redis: RedisUrl = None,
 ) -> None:
     """Cancel a job, or all of a tenant's. A single job that has ended stays as it is."""
     if job is not None and tenant is None:
-        _cancel_job(job, reason, as_json, redis)
+        status = ask(url, redis, lambda admin: admin.cancel(job, Reason(reason)))
+        ended = "is" if status.state == "cancelled" else "had already ended:"
+        _report(status, f"{status.id} {ended} {status.state}.", as_json)
     elif job is None and tenant is not None:
-        _cancel_tenant(tenant, reason, as_json, redis)
+        jobs = ask(url, redis, lambda admin: admin.cancel_tenant(tenant, Reason(reason)))
+        text = (
+            f"Cancelled {jobs.cancelled:,} unfinished job(s), and deleted {jobs.deleted:,} finished one(s)."
+        )
+        _report(jobs, text, as_json)
     else:
         raise InvalidRequest("Give either a job's id or --tenant.")
 
 
-def _cancel_tenant(tenant: str, reason: str, as_json: bool, redis: str | None) -> None:
-    cancelled, deleted = ask(redis, lambda session: session.cancel_tenant(tenant, reason))
-    if as_json:
-        print_json({"tenant": tenant, "cancelled": cancelled, "deleted": deleted})
-    else:
-        typer.echo(f"Cancelled {cancelled:,} unfinished job(s), and deleted {deleted:,} finished one(s).")
-
-
-def _cancel_job(job: str, reason: str, as_json: bool, redis: str | None) -> None:
-    status = ask(redis, lambda session: session.cancel(job, reason))
-    if as_json:
-        print_json(status)
-    else:
-        ended = "is" if status.state == "cancelled" else "had already ended:"
-        typer.echo(f"{status.id} {ended} {status.state}.")
+@command.command()
+def retry(job: JobId, as_json: AsJson = False, url: GatewayUrls = None, redis: RedisUrl = None) -> None:
+    """Submit a failed or cancelled job again, and print the new job's id."""
+    new = ask(url, redis, lambda admin: admin.retry(job))
+    _report(new, new.id, as_json)
 
 
 @command.command()
-def retry(job: JobId, as_json: AsJson = False, redis: RedisUrl = None) -> None:
-    """Submit a failed or cancelled job again, and print the new job's id."""
-    new = ask(redis, lambda session: session.retry(job))
+def move(job: JobId, as_json: AsJson = False, url: GatewayUrls = None, redis: RedisUrl = None) -> None:
+    """Hand a running job over to another worker, which continues its answer."""
+    status = ask(url, redis, lambda admin: admin.move(job))
+    _report(status, f"{status.id} is on {status.worker} now.", as_json)
+
+
+def _report(result: object, text: str, as_json: bool) -> None:
     if as_json:
-        print_json({"id": new})
+        print_json(result)
     else:
-        typer.echo(new)
+        print_lines([Line(text)])
 
 
 def _row(job: JobStatus) -> dict[str, object]:

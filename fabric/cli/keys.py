@@ -3,23 +3,20 @@
 from collections.abc import Sequence
 from typing import Annotated, Any
 
-import msgspec
 import typer
 
-from fabric.bus.api_keys import ApiKey, ApiKeys
 from fabric.cli import _limits as limits
-from fabric.cli._ask import ask, operator, steer
-from fabric.cli._options import AsJson, RedisUrl
+from fabric.cli._ask import ask
+from fabric.cli._options import AsJson, GatewayUrls, RedisUrl
 from fabric.cli._print import note, print_json
 from fabric.cli._when import future
-from fabric.config import Limits, parse
-from fabric.core.session import Session
+from fabric.config import Limits
+from fabric.core.admin import Admin, Rotation
 from fabric.errors import InvalidRequest
 
 command = typer.Typer(help="Make, change, rotate, list and revoke the gateway's keys.")
 
 _SETTINGS = ("tenant", *Limits.__struct_fields__, "defaults", "requires", "admin", "expires")
-_LONGEST_OVERLAP = 365 * 86_400
 
 Defaults = Annotated[
     list[str] | None,
@@ -31,7 +28,7 @@ Requires = Annotated[
 Expires = Annotated[
     str | None, typer.Option(metavar="WHEN", help="When it stops, such as 90d or 2027-01-31.")
 ]
-Admin = Annotated[bool | None, typer.Option("--admin/--no-admin", help="Whether it may steer the fleet.")]
+IsAdmin = Annotated[bool | None, typer.Option("--admin/--no-admin", help="Whether it may steer the fleet.")]
 
 
 @command.command()
@@ -45,7 +42,7 @@ def create(
     model: limits.Models = None,
     requires: Requires = None,
     expires: Expires = None,
-    admin: Admin = None,
+    admin: IsAdmin = None,
     max_priority: limits.MaxPriority = None,
     requests_per_minute: limits.RequestsPerMinute = None,
     tokens_per_minute: limits.TokensPerMinute = None,
@@ -55,16 +52,17 @@ def create(
     max_bytes: limits.MaxBytes = None,
     max_timeout: limits.MaxTimeout = None,
     max_keep: limits.MaxKeep = None,
+    url: GatewayUrls = None,
     redis: RedisUrl = None,
 ) -> None:
     """Make a key and print it, this once. From then on, every gateway needs a key."""
-    key = parse(ApiKey, {"name": name, "tenant": name} | _given(context), f"the key {name!r:.80}")
+    settings = {"name": name} | _given(context)
 
-    async def make(session: Session) -> str:
-        await _warn(session, key.models, tenant)
-        return await operator(session).create_key(key)
+    async def make(admin: Admin) -> str:
+        await _warn(admin, model or (), tenant)
+        return (await admin.create_key(settings)).secret
 
-    typer.echo(ask(redis, make))
+    typer.echo(ask(url, redis, make))
 
 
 @command.command()
@@ -76,7 +74,7 @@ def update(
     model: limits.Models = None,
     requires: Requires = None,
     expires: Expires = None,
-    admin: Admin = None,
+    admin: IsAdmin = None,
     max_priority: limits.MaxPriority = None,
     requests_per_minute: limits.RequestsPerMinute = None,
     tokens_per_minute: limits.TokensPerMinute = None,
@@ -87,16 +85,17 @@ def update(
     max_timeout: limits.MaxTimeout = None,
     max_keep: limits.MaxKeep = None,
     unset: limits.Unset = None,
+    url: GatewayUrls = None,
     redis: RedisUrl = None,
 ) -> None:
     """Change the settings that are named. The secret and the other settings stay."""
     changes = _given(context)
 
-    async def change(session: Session) -> None:
-        limits.print_changes(await operator(session).update_key(name, changes))
-        await _warn(session, model or (), tenant)
+    async def change(admin: Admin) -> None:
+        limits.print_changes(await admin.update_key(name, changes))
+        await _warn(admin, model or (), tenant)
 
-    ask(redis, change)
+    ask(url, redis, change)
 
 
 @command.command()
@@ -105,42 +104,40 @@ def rotate(
     overlap: Annotated[
         float, typer.Option(metavar="SECONDS", help="How long the old secret still works.")
     ] = 0,
+    url: GatewayUrls = None,
     redis: RedisUrl = None,
 ) -> None:
     """Give a key a new secret and print it, this once. Its settings, usage and budgets stay."""
-    if not 0 <= overlap <= _LONGEST_OVERLAP:
-        raise InvalidRequest(f"--overlap must be from 0 to {_LONGEST_OVERLAP:,} seconds.")
-    typer.echo(steer(redis, lambda admin: admin.rotate_key(name, overlap)))
+    typer.echo(ask(url, redis, lambda admin: admin.rotate_key(name, Rotation(overlap))).secret)
 
 
 @command.command("list")
-def show(as_json: AsJson = False, redis: RedisUrl = None) -> None:
+def show(as_json: AsJson = False, url: GatewayUrls = None, redis: RedisUrl = None) -> None:
     """Show each key's name and settings, and when it was last used."""
-    table = ask(redis, lambda session: ApiKeys(session.bus).table())
-    keys = sorted(table.keys.values(), key=lambda key: key.name)
+    keys = ask(url, redis, lambda admin: admin.keys())
     if as_json:
-        print_json([msgspec.to_builtins(key) | {"last_used": table.last_used.get(key.name)} for key in keys])
+        print_json(keys)
     elif not keys:
         note("There are no keys. Make one with `fabric keys create NAME`.")
     else:
         width = max(len(key.name) for key in keys)
         for key in keys:
             settings = {name: getattr(key, name) for name in _SETTINGS if name != "defaults"} | key.defaults
-            settings["last_used"] = table.last_used.get(key.name, "never")
+            settings["last_used"] = key.last_used or "never"
             typer.echo(f"{key.name:{width}}  {limits.describe(settings)}")
 
 
 @command.command()
-def revoke(name: str, redis: RedisUrl = None) -> None:
+def revoke(name: str, url: GatewayUrls = None, redis: RedisUrl = None) -> None:
     """Stop a key from working. Its jobs go on: see `fabric jobs cancel --tenant`."""
-    steer(redis, lambda admin: admin.revoke_key(name))
+    ask(url, redis, lambda admin: admin.revoke_key(name))
     note(f"Revoked {name}.")
 
 
-async def _warn(session: Session, models: Sequence[str], tenant: str | None) -> None:
+async def _warn(admin: Admin, models: Sequence[str], tenant: str | None) -> None:
     """Of what may be a typing error."""
-    limits.warn_of_unknown(models, await session.models() if models else [])
-    if tenant and (tenants := (await session.config()).tenants) and tenant not in tenants:
+    limits.warn_of_unknown(models, await admin.models() if models else [])
+    if tenant and (tenants := (await admin.config()).tenants) and tenant not in tenants:
         note(f"Warning: unlike others, the tenant {tenant!r} has no limits. See `fabric tenants list`.")
 
 

@@ -6,11 +6,12 @@ from typing import Annotated, Any
 import msgspec
 import typer
 
-from fabric.cli._ask import ask, operator, steer
+from fabric.cli._ask import ask
 from fabric.cli._limits import describe, print_changes, warn_of_unserved
-from fabric.cli._options import AsJson, RedisUrl
+from fabric.cli._options import AsJson, GatewayUrls, RedisUrl
 from fabric.cli._print import note, print_json, print_lines, table
-from fabric.core.session import Session
+from fabric.config import ModelName
+from fabric.core.admin import Admin
 from fabric.errors import InvalidRequest
 
 command = typer.Typer(help="Point stable names at served models, and give models prices.")
@@ -33,11 +34,12 @@ def set_name(
     overflow_after: Annotated[
         float | None, typer.Option(metavar="SECONDS", help="Also fall back after waiting this long.")
     ] = None,
+    url: GatewayUrls = None,
     redis: RedisUrl = None,
 ) -> None:
     """Make NAME a model to every caller. This replaces all that NAME stood for."""
     values = {"to": _weights(to), "fallback": fallback or (), "overflow_after": overflow_after}
-    print_changes(steer(redis, lambda admin: admin.set("models", name, values)))
+    print_changes(ask(url, redis, lambda admin: admin.set_model(name, values)))
 
 
 @command.command()
@@ -47,6 +49,7 @@ def price(
     output: Annotated[float | None, _per_million("output")] = None,
     cached: Annotated[float | None, _per_million("cached input")] = None,
     remove: Annotated[bool, typer.Option("--remove", help="Take its prices away.")] = False,
+    url: GatewayUrls = None,
     redis: RedisUrl = None,
 ) -> None:
     """Give a served model prices, for the cost column of `fabric usage`. Those not named stay."""
@@ -55,28 +58,28 @@ def price(
     if remove == bool(changes):
         raise InvalidRequest("Give either prices, with --input and --output, or --remove.")
 
-    async def change(session: Session) -> None:
+    async def change(admin: Admin) -> None:
         if remove:
-            return print_changes(await operator(session).remove("prices", model))
-        print_changes(await operator(session).update("prices", model, changes))
-        return warn_of_unserved([model], await session.served_models())
+            return print_changes(await admin.remove_price(model))
+        print_changes(await admin.update_price(model, changes))
+        return warn_of_unserved([model], await admin.models())
 
-    ask(redis, change)
+    ask(url, redis, change)
 
 
 @command.command("list")
-def show(as_json: AsJson = False, redis: RedisUrl = None) -> None:
+def show(as_json: AsJson = False, url: GatewayUrls = None, redis: RedisUrl = None) -> None:
     """Show the model names and the served models."""
-    models = ask(redis, _models)
+    models = ask(url, redis, lambda admin: admin.models())
     if as_json:
         print_json(models)
     elif models:
         rows = [
             {
-                "MODEL": model["name"],
-                "WORKERS": model["workers"],
-                "POINTS AT": describe({name: model[name] for name in ("to", "fallback", "overflow_after")}),
-                "PRICES": describe(model["price"] or {}),
+                "MODEL": model.name,
+                "WORKERS": model.workers,
+                "POINTS AT": describe({name: getattr(model, name) for name in ModelName.__struct_fields__}),
+                "PRICES": describe(msgspec.to_builtins(model.price) or {}),
             }
             for model in models
         ]
@@ -86,25 +89,9 @@ def show(as_json: AsJson = False, redis: RedisUrl = None) -> None:
 
 
 @command.command()
-def remove(name: str, redis: RedisUrl = None) -> None:
+def remove(name: str, url: GatewayUrls = None, redis: RedisUrl = None) -> None:
     """Remove a model name, or forget a model that no worker serves."""
-    print_changes(steer(redis, lambda admin: admin.remove_model(name)))
-
-
-async def _models(session: Session) -> list[dict[str, Any]]:
-    fleet, config = await session.fleet(), await session.config()
-    return [
-        {
-            "name": name,
-            "workers": len(fleet.workers_for(name)),
-            "to": {},
-            "fallback": (),
-            "overflow_after": None,
-        }
-        | msgspec.to_builtins(config.models.get(name, {}))
-        | {"price": msgspec.to_builtins(config.price_of(name))}
-        for name in await session.models()
-    ]
+    print_changes(ask(url, redis, lambda admin: admin.remove_model(name)))
 
 
 def _weights(targets: Sequence[str]) -> dict[str, float]:

@@ -4,15 +4,15 @@ from collections import Counter
 
 from fabric.cli._ask import ask
 from fabric.cli._fleet import NO_WORKERS, outages, queues, warnings
-from fabric.cli._options import AsJson, RedisUrl
+from fabric.cli._options import AsJson, GatewayUrls, RedisUrl
 from fabric.cli._print import Line, duration, paragraphs, print_json, print_lines, table
 from fabric.fleet import Fleet, WorkerStatus
 from fabric.protocol.routes import CHAT, COMPLETIONS
 
 
-def command(as_json: AsJson = False, redis: RedisUrl = None) -> None:
+def command(as_json: AsJson = False, url: GatewayUrls = None, redis: RedisUrl = None) -> None:
     """Show the workers, models and queues, and any warnings."""
-    fleet = ask(redis, lambda session: session.fleet())
+    fleet = ask(url, redis, lambda admin: admin.status())
     if as_json:
         print_json(fleet)
     else:

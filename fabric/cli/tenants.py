@@ -1,18 +1,16 @@
 """`fabric tenants`"""
 
-import collections
-from typing import Annotated
+from typing import Annotated, Any
 
 import msgspec
 import typer
 
-from fabric.bus.api_keys import ApiKeys
 from fabric.cli import _limits as limits
-from fabric.cli._ask import ask, operator, steer
-from fabric.cli._options import AsJson, RedisUrl
+from fabric.cli._ask import ask
+from fabric.cli._options import AsJson, GatewayUrls, RedisUrl
 from fabric.cli._print import note, print_json, print_lines, table
 from fabric.config import Tenant
-from fabric.core.session import Session
+from fabric.core.admin import Admin, TenantInfo
 
 command = typer.Typer(help="Set the limits that all of a tenant's keys share.")
 
@@ -36,37 +34,29 @@ def set_tenant(
     max_timeout: limits.MaxTimeout = None,
     max_keep: limits.MaxKeep = None,
     unset: limits.Unset = None,
+    url: GatewayUrls = None,
     redis: RedisUrl = None,
 ) -> None:
     """Change the settings that are named. The others stay."""
     changes = limits.given(context, Tenant.__struct_fields__)
 
-    async def change(session: Session) -> None:
-        limits.print_changes(await operator(session).update("tenants", name, changes))
-        limits.warn_of_unknown(model or (), await session.models() if model else [])
+    async def change(admin: Admin) -> None:
+        limits.print_changes(await admin.update_tenant(name, changes))
+        limits.warn_of_unknown(model or (), await admin.models() if model else [])
 
-    ask(redis, change)
+    ask(url, redis, change)
 
 
 @command.command("list")
-def show(as_json: AsJson = False, redis: RedisUrl = None) -> None:
+def show(as_json: AsJson = False, url: GatewayUrls = None, redis: RedisUrl = None) -> None:
     """Show each tenant that has limits or keys."""
-
-    async def read(session: Session) -> list[tuple[str, Tenant, list[str]]]:
-        tenants, keys = (await session.config()).tenants, collections.defaultdict(list)
-        for key in await ApiKeys(session.bus).all():
-            keys[key.tenant].append(key.name)
-        return [(name, tenants.get(name, Tenant()), keys[name]) for name in sorted({*tenants, *keys})]
-
-    found = ask(redis, read)
+    found = ask(url, redis, lambda admin: admin.tenants())
     if as_json:
-        print_json(
-            [{"name": name, **msgspec.structs.asdict(each), "keys": keys} for name, each, keys in found]
-        )
+        print_json(found)
     elif found:
         rows = [
-            {"TENANT": name, "KEYS": len(keys), "LIMITS": limits.describe(msgspec.to_builtins(each))}
-            for name, each, keys in found
+            {"TENANT": each.name, "KEYS": len(each.keys), "LIMITS": limits.describe(_limits(each))}
+            for each in found
         ]
         print_lines(table(rows))
     else:
@@ -74,6 +64,13 @@ def show(as_json: AsJson = False, redis: RedisUrl = None) -> None:
 
 
 @command.command()
-def remove(name: str, redis: RedisUrl = None) -> None:
+def remove(name: str, url: GatewayUrls = None, redis: RedisUrl = None) -> None:
     """Take away a tenant's limits. Its keys go on working, and its usage stays."""
-    limits.print_changes(steer(redis, lambda admin: admin.remove("tenants", name)))
+    limits.print_changes(ask(url, redis, lambda admin: admin.remove_tenant(name)))
+
+
+def _limits(tenant: TenantInfo) -> dict[str, Any]:
+    """Those that are set."""
+    return dict(
+        msgspec.to_builtins(Tenant(**{name: getattr(tenant, name) for name in Tenant.__struct_fields__}))
+    )

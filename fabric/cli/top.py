@@ -16,10 +16,10 @@ import typer
 
 from fabric.cli._ask import ask
 from fabric.cli._fleet import NO_WORKERS, queues, warnings
-from fabric.cli._options import RedisUrl
+from fabric.cli._options import GatewayUrls, RedisUrl
 from fabric.cli._print import Line, paragraphs, print_lines, table
 from fabric.cli._rates import HISTORY, Rates, sparkline
-from fabric.core.session import Session
+from fabric.core.admin import Admin
 from fabric.errors import BusUnavailable, InvalidRequest
 from fabric.fleet import Fleet
 from fabric.text import printable
@@ -41,24 +41,25 @@ def command(
             help="Print this many frames and end.  [default: 1 if output is not a terminal]",
         ),
     ] = None,
+    url: GatewayUrls = None,
     redis: RedisUrl = None,
 ) -> None:
     """Watch models, queues, workers and token rates. Q or Ctrl-C ends it."""
     if not 0.05 <= interval <= 3600:
         raise InvalidRequest("--interval is from 0.05 to 3600 seconds.")
     with contextlib.suppress(KeyboardInterrupt):
-        ask(redis, lambda session: _watch(session, interval, frames or (None if sys.stdout.isatty() else 1)))
+        ask(url, redis, lambda admin: _watch(admin, interval, frames or (None if sys.stdout.isatty() else 1)))
 
 
-async def _watch(session: Session, interval: float, frames: int | None) -> None:
-    view = FleetView(await session.fleet())  # a wrong URL fails here; a later outage is only shown
+async def _watch(admin: Admin, interval: float, frames: int | None) -> None:
+    view = FleetView(await admin.status())  # a wrong URL fails here; a later outage is only shown
     with contextlib.nullcontext(_print_frame) if frames else _screen() as draw:
         if not frames:
             draw(view.lines())
         for _ in range(frames) if frames else itertools.count():
             await asyncio.sleep(interval)
             try:
-                view.update(await session.fleet())
+                view.update(await admin.status())
             except BusUnavailable as error:
                 view.outage = str(error)
             draw(view.lines())

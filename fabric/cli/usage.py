@@ -1,20 +1,17 @@
 """`fabric usage`"""
 
-import csv
 import sys
 from decimal import Decimal
 from typing import Annotated, Any, cast, get_args
 
 import typer
 
-from fabric.bus.usage import UsageCounts
 from fabric.cli._ask import ask
-from fabric.cli._options import AsJson, RedisUrl
+from fabric.cli._options import AsJson, GatewayUrls, RedisUrl
 from fabric.cli._print import note, print_json, print_lines, table
 from fabric.cli._when import past
-from fabric.core.reports import Grouping, usage_report
+from fabric.core.reports import Grouping, UsageFilter, usage_csv
 from fabric.errors import InvalidRequest
-from fabric.text import printable
 
 
 def command(
@@ -29,6 +26,7 @@ def command(
     tenant: Annotated[str | None, typer.Option(metavar="NAME", help="Only this tenant's.")] = None,
     as_json: AsJson = False,
     as_csv: Annotated[bool, typer.Option("--csv", help="Print CSV.")] = False,
+    url: GatewayUrls = None,
     redis: RedisUrl = None,
 ) -> None:
     """Show how many requests and tokens were used."""
@@ -41,13 +39,11 @@ def command(
     if first and last and first > last:
         raise InvalidRequest("--since is after --until.")
 
-    rows = ask(redis, lambda session: usage_report(session, groups, first, last, tenant))
+    rows = ask(url, redis, lambda admin: admin.usage(UsageFilter(tuple(groups), first, last, tenant)))
     if as_json:
         print_json(rows)
     elif as_csv:
-        writer = csv.writer(sys.stdout, lineterminator="\n")
-        writer.writerow(rows[0] if rows else (*groups, *UsageCounts._fields))
-        writer.writerows(map(_cell, row.values()) for row in rows)
+        sys.stdout.write(usage_csv(rows, groups))
     elif rows:
         print_lines(table([{_heading(name): _figure(value) for name, value in row.items()} for row in rows]))
     else:
@@ -60,11 +56,3 @@ def _heading(name: str) -> str:
 
 def _figure(value: Any) -> Any:
     return round(Decimal(value), 4) if isinstance(value, float) else value
-
-
-def _cell(value: Any) -> Any:
-    """A spreadsheet would run a name that starts like a formula, unless an apostrophe goes before it."""
-    if not isinstance(value, str):
-        return f"{value:f}" if isinstance(value, float) else value
-    text = printable(value)
-    return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) else text

@@ -1,26 +1,27 @@
 """Looks at jobs and at the fleet, and administers them: all that a client does but submit and read."""
 
 import functools
-from collections.abc import Callable
-from typing import Literal, Self
+from typing import Any, Self
 
 import msgspec
 
-from fabric.bus import Bus, admin, producer
+from fabric.bus import Bus, admin, history, producer
 from fabric.bus.batcher import Batcher
 from fabric.bus.keys import shard_of
 from fabric.config import FleetConfig
 from fabric.core.inbox import not_found
+from fabric.core.job_search import JobFilter, JobSearch
 from fabric.core.routing import RoutingTable
 from fabric.errors import InvalidRequest
 from fabric.fleet import Fleet, ShardSettings
-from fabric.jobs import JobStatus, State
+from fabric.jobs import JobStatus
 
 
 class Inspector:
     def __init__(self, bus: Bus) -> None:
         self.bus = bus
         self._routing = RoutingTable(bus)
+        self._search = JobSearch(bus, self._routing)
         self._deletions: dict[int, Batcher[str, None]] = {}
 
     async def resolve(self, model: str | None, route: str) -> str:
@@ -28,12 +29,12 @@ class Inspector:
         return await self._routing.resolve(model, route)
 
     async def status(self, job_id: str) -> JobStatus:
-        return _status(await self._record(job_id))
+        return (await self._record(job_id)).status()
 
     async def cancel(self, job_id: str, reason: str = "") -> JobStatus:
         """Has no effect on a job that has ended."""
         if record := await producer.cancel(self.bus.shard(shard_of(job_id)), job_id, _reason(reason)):
-            return _status(record)
+            return record.status()
         raise not_found(job_id)
 
     async def cancel_tenant(self, tenant: str, reason: str = "") -> tuple[int, int]:
@@ -52,22 +53,19 @@ class Inspector:
             self._deletions[shard] = Batcher(functools.partial(producer.forget, self.bus.shard(shard)))
         await self._deletions[shard].put(job_id)
 
-    async def jobs(
-        self, *, state: State | None = None, limit: int = 100, where: Callable[[JobStatus], bool] = bool
-    ) -> list[JobStatus]:
-        """Up to `limit` unfinished or kept jobs, the latest first."""
+    async def explain(self, job_id: str) -> JobStatus:
+        """As `status`, also for a job that only the history has. That goes first, since it has the counts."""
+        return await history.find(self.bus.shard(shard_of(job_id)), job_id) or await self.status(job_id)
+
+    async def jobs(self, **wanted: Any) -> list[JobStatus]:
+        """The latest first. The keywords are the fields of `JobFilter`."""
         await self._routing.refresh()
-        indexes: list[Literal["due", "kept"]] = ["due"] if state in ("queued", "running") else ["kept"]
-        found: list[JobStatus] = []
-        for shard in self._routing.shards:
-            for index in indexes if state else ["due", *indexes]:
-                enough = len(found) + limit
-                async for record in producer.records(self.bus.shard(shard), index):
-                    if state in (None, record.progress.phase) and where(status := _status(record)):
-                        found.append(status)
-                    if len(found) == enough:
-                        break
-        return sorted({job.id: job for job in found}.values(), key=lambda job: -job.submitted)[:limit]
+        return await self._search.latest(JobFilter(**wanted))
+
+    async def move(self, job_id: str) -> JobStatus:
+        """Hands a running job over to another worker."""
+        began = (await self._record(job_id)).progress.began
+        return (await admin.move(self.bus.shard(shard_of(job_id)), job_id, began)).status()
 
     async def models(self) -> list[str]:
         """What a caller can ask for: the served models and the model names."""
@@ -96,7 +94,7 @@ class Inspector:
         await self._routing.refresh()
         return sum([await admin.drain(self.bus.shard(n), worker, not undo) for n in self._routing.shards])
 
-    async def configure(self, shard: int = 0, **changes: object) -> ShardSettings:
+    async def configure(self, shard: int = 0, /, **changes: object) -> ShardSettings:
         try:
             msgspec.convert(changes, ShardSettings)
         except msgspec.ValidationError as error:
@@ -123,40 +121,10 @@ class Inspector:
         await self.aclose()
 
     async def _record(self, job_id: str) -> producer.Record:
-        if record := await producer.inspect(self.bus.shard(shard_of(job_id)), job_id):
-            return record
+        if records := await producer.inspect(self.bus.shard(shard_of(job_id)), [job_id]):
+            return records[0]
         raise not_found(job_id)
 
 
 def _reason(text: str) -> str:
     return text[:1000].encode(errors="backslashreplace").decode() or "The job was cancelled."
-
-
-def _status(record: producer.Record) -> JobStatus:
-    job, spec, progress, waiting_for = record
-    return JobStatus(
-        id=job,
-        state=progress.phase,
-        model=spec.model,
-        route=spec.route,
-        tenant=spec.tenant,
-        priority=spec.priority,
-        requires=spec.requires,
-        detached=spec.detached,
-        streamed=spec.streamed,
-        submitted=progress.submitted / 1000,
-        started=progress.started and progress.started / 1000,
-        began=progress.began and progress.began / 1000,
-        ended=progress.ended and progress.ended / 1000,
-        attempts=progress.attempts,
-        worker=progress.worker_name,
-        waiting_for=waiting_for,
-        code=progress.code,
-        reason=progress.reason,
-        setbacks=progress.failed_attempts,
-        label=spec.label,
-        key=spec.key,
-        name=spec.name,
-        fell_back=progress.fell_back,
-        first_output=progress.first_output and progress.first_output / 1000,
-    )

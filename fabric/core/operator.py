@@ -18,6 +18,8 @@ from fabric.fleet import find_model
 
 log = logging.getLogger(__name__)
 
+_LONGEST_OVERLAP = 365 * 86_400
+
 KINDS = {"models": "model name", "tenants": "tenant", "prices": "price"}
 """What an entry of each section of the configuration is called."""
 
@@ -71,6 +73,19 @@ class Operator:
 
         return await self.edit(update)
 
+    async def apply(self, wanted: FleetConfig, *, prune: bool, dry_run: bool) -> list[AuditEntry]:
+        """Sets all of these entries. With `prune` it removes the others."""
+
+        def apply(config: FleetConfig) -> None:
+            if prune and wanted == FleetConfig() != config:  # as a failed export leaves it
+                raise InvalidRequest("The configuration is empty, so --prune would remove everything.")
+            for section in SECTIONS:
+                setattr(
+                    config, section, ({} if prune else getattr(config, section)) | getattr(wanted, section)
+                )
+
+        return await self.edit(apply, dry_run=dry_run)
+
     async def restore(self, saved: FleetConfig) -> list[AuditEntry]:
         """Adds the entries that are missing, although the workers of their models may not be back yet."""
 
@@ -113,14 +128,20 @@ class Operator:
     async def update_key(self, name: str, changes: Mapping[str, Any]) -> list[AuditEntry]:
         """As `update`. New `defaults` are added to the key's own."""
 
+        if fixed := changes.keys() & {"name", "created"}:
+            raise InvalidRequest(f"A key's `{fixed.pop()}` cannot be changed.")
+
         def update(key: ApiKey) -> ApiKey:
-            defaults = {"defaults": key.defaults | changes["defaults"]} if changes.get("defaults") else {}
+            added = changes.get("defaults")
+            defaults = {"defaults": key.defaults | added} if added and isinstance(added, dict) else {}
             return parse(ApiKey, _changed(key, {**changes, **defaults}), f"the key {name!r:.80}")
 
         before, after = await self._keys.update(name, update)
         return await self._record([self._difference("key", name, before, after)] if before != after else [])
 
     async def rotate_key(self, name: str, overlap: float) -> str:
+        if not 0 <= overlap <= _LONGEST_OVERLAP:
+            raise InvalidRequest(f"--overlap must be from 0 to {_LONGEST_OVERLAP:,} seconds.")
         secret = await self._keys.rotate(name, overlap)
         await self.note("rotate", "key", name, overlap=overlap)
         return secret
@@ -167,7 +188,7 @@ class Operator:
 
 def _changed(entry: Struct, changes: Mapping[str, object]) -> dict[str, object]:
     values = msgspec.structs.asdict(entry) | dict(changes)
-    return {name: value for name, value in values.items() if value is not None}
+    return {name: value for name, value in values.items() if value is not None or not hasattr(entry, name)}
 
 
 def _settings(entry: Struct | None) -> dict[str, Any]:

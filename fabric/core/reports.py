@@ -1,21 +1,23 @@
-"""What has ended, over all shards: sums of usage, and the history of single jobs."""
+"""What has ended, over all shards: sums of usage, and what counts against budgets."""
 
 import asyncio
 import collections
 import contextlib
+import csv
 import datetime
-import heapq
+import io
 from collections.abc import AsyncGenerator, Iterator, Sequence
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NotRequired, TypedDict, cast
 
-from fabric.bus import history, usage
-from fabric.bus.keys import shard_of
+from msgspec import Struct
+
+from fabric.bus import usage
+from fabric.bus.batcher import MAX_ITEMS
 from fabric.bus.schema.accounting import USAGE_COUNTS, USAGE_DAYS
 from fabric.bus.shard import Shard
 from fabric.bus.usage import Owners, UsageCounts
 from fabric.core.inspector import Inspector
-from fabric.fleet import find_model
-from fabric.jobs import JobStatus, State
+from fabric.text import printable, spreadsheet_text
 
 Grouping = Literal["tenant", "key", "model", "day"]
 
@@ -23,46 +25,52 @@ _DAYS_AT_ONCE = 8
 _SUM_LIMIT = 256**USAGE_COUNTS.size
 
 
-class JobFilter(NamedTuple):
-    state: State | None = None
+class UsageFilter(Struct, frozen=True, forbid_unknown_fields=True):
+    """Both dates are included."""
+
+    by: tuple[Grouping, ...] = ("tenant",)
+    since: datetime.date | None = None
+    until: datetime.date | None = None
     tenant: str | None = None
-    model: str | None = None
-    """The served model, or the model name that was asked for."""
-    since: float = 0
-    """Leaves out the jobs that ended before then."""
-    kept: bool = False
-    """Leaves out those that only the history has."""
-
-    def matches(self, job: JobStatus) -> bool:
-        return (
-            self.state in (None, job.state)
-            and self.tenant in (None, job.tenant)
-            and (self.model is None or find_model(self.model, (job.model, job.name or "")) is not None)
-            and (job.ended is None or job.ended >= self.since)
-        )
 
 
-async def explain(inspector: Inspector, job_id: str) -> JobStatus:
-    """A job that has ended and is remembered, or else one that is unfinished or kept."""
-    return await history.find(inspector.bus.shard(shard_of(job_id)), job_id) or await inspector.status(job_id)
+class UsageRow(TypedDict):
+    """It has the fields that it is grouped by. With prices, `cost` is that of its priced models, or null."""
+
+    tenant: NotRequired[str]
+    key: NotRequired[str]
+    model: NotRequired[str]
+    day: NotRequired[str]
+    requests: int
+    input_tokens: int
+    cached_tokens: int
+    output_tokens: int
+    estimated_requests: int
+    cost: NotRequired[float | None]
 
 
-async def list_jobs(inspector: Inspector, wanted: JobFilter, limit: int) -> list[JobStatus]:
-    """Up to `limit` jobs, unfinished, kept or remembered, the latest first."""
-    found = {
-        job.id: job for job in await inspector.jobs(state=wanted.state, limit=limit, where=wanted.matches)
+class Spent(Struct, frozen=True):
+    """The tokens that count against a budget: of the last minute, and of this UTC day and month."""
+
+    minute: int
+    day: int
+    month: int
+
+
+async def spent(
+    inspector: Inspector, kind: Literal["key", "tenant"], names: Sequence[str]
+) -> dict[str, Spent]:
+    found = collections.defaultdict[str, list[usage.Spending]](list)
+    for shard in map(inspector.bus.shard, await inspector.shards(retired=True) if names else ()):
+        for some in (names[first : first + MAX_ITEMS] for first in range(0, len(names), MAX_ITEMS)):
+            for name, spending in zip(
+                some, await usage.spending(shard, [f"{kind}:{n}" for n in some]), strict=True
+            ):
+                found[name].append(spending)
+    return {
+        name: Spent(sum(sum(s.minute) for s in each), sum(s.day for s in each), sum(s.month for s in each))
+        for name, each in found.items()
     }
-    if wanted.kept or wanted.state in ("queued", "running"):
-        return list(found.values())
-    for number in await inspector.shards(retired=True):
-        ended: dict[str, JobStatus] = {}
-        async for job in history.latest(inspector.bus.shard(number)):
-            if len(ended) == limit or (job.ended or 0) < wanted.since:
-                break
-            if wanted.matches(job):
-                ended[job.id] = job
-        found |= ended
-    return heapq.nlargest(limit, found.values(), key=lambda job: job.submitted)
 
 
 async def usage_days(
@@ -88,9 +96,9 @@ async def usage_report(
     since: datetime.date | None = None,
     until: datetime.date | None = None,
     tenant: str | None = None,
-) -> list[dict[str, Any]]:
-    """One row for each group, sorted. With prices it has the `cost` of its priced models, or None."""
-    config = await inspector.config()
+) -> list[UsageRow]:
+    """One row for each group, sorted."""
+    config, by = await inspector.config(), list(dict.fromkeys(by))
     sums = _UsageSums([name for name in by if name != "day"], tenant, by_model=bool(config.prices))
     async with contextlib.aclosing(usage_days(inspector, since, until)) as days:
         async for shard, day, rows in days:
@@ -111,7 +119,19 @@ async def usage_report(
     ]
     for row, names in zip(report, sorted(totals), strict=True) if config.prices else ():
         row["cost"] = round(costs[names], 6) if names in costs else None
-    return report
+    return cast(list[UsageRow], report)
+
+
+def usage_csv(rows: Sequence[UsageRow], by: Sequence[Grouping]) -> str:
+    def cell(value: object) -> object:
+        if isinstance(value, str):
+            return spreadsheet_text(printable(value))
+        return f"{value:f}" if isinstance(value, float) else value
+
+    writer = csv.writer(text := io.StringIO(), lineterminator="\n")
+    writer.writerow(rows[0] if rows else (*dict.fromkeys(by), *UsageCounts._fields))
+    writer.writerows(map(cell, row.values()) for row in rows)
+    return text.getvalue()
 
 
 class _UsageSums:
@@ -129,7 +149,7 @@ class _UsageSums:
         group_of, sums, as_integer = self._group_of, self._sums[date], int.from_bytes
         for field, counts in rows.items():
             if (group := group_of.get(field)) is None:
-                group = group_of[field] = self._classify(shard.decode(_usage_row, field))
+                group = group_of[field] = self._classify(shard.decode(usage.owners, field))
             sums[group] += as_integer(counts, "little")
 
     def __iter__(self) -> Iterator[tuple[str, tuple[str, ...], str, int]]:
@@ -143,10 +163,6 @@ class _UsageSums:
             return 0
         group = tuple(getattr(owners, name) for name in self._by), owners.model if self._by_model else ""
         return self._groups.setdefault(group, len(self._groups) + 1)
-
-
-def _usage_row(field: bytes) -> Owners:
-    return usage.owners(field)
 
 
 def _unpack(total: int) -> tuple[int, ...]:

@@ -6,12 +6,13 @@ from aiohttp import web
 
 from fabric import tracing
 from fabric.core.session import Session
-from fabric.gateway import body, middleware
+from fabric.gateway import middleware, openapi
 from fabric.gateway.auth import Authenticator
 from fabric.gateway.connections import ConnectionManager
 from fabric.gateway.keepalive import KeepAlive
 from fabric.gateway.limits import TenantLimits
 from fabric.gateway.monitor import Monitor
+from fabric.gateway.routes import console
 from fabric.gateway.routes.admin import AdminRoutes
 from fabric.gateway.routes.health import HealthRoutes
 from fabric.gateway.routes.inference import InferenceRoutes
@@ -34,7 +35,7 @@ def create_app(
     health = HealthRoutes(session, monitor)
     models = ModelRoutes(session, pipelines)
     jobs = JobRoutes(session, auth, limits, keep_alive)
-    admin = AdminRoutes(session, limits)
+    admin = AdminRoutes(session, auth, limits)
     inference = InferenceRoutes(session, auth, limits, keep_alive, models, pipelines, monitor)
 
     app = web.Application()
@@ -44,17 +45,16 @@ def create_app(
             web.get("/v1/models", models.index, allow_head=False),
             web.get("/v1/models/{name:.+}", models.show, allow_head=False),
             *jobs.routes(),
-            web.get("/admin/v1/status", admin.status, allow_head=False),
-            web.get("/admin/v1/jobs/{id}", admin.job, allow_head=False),
-            web.put("/admin/v1/models/{name:.+}", admin.set_model, expect_handler=body.defer_continue),
-            web.delete("/admin/v1/models/{name:.+}", admin.remove_model),
-            web.put("/admin/v1/workers/{name:.+}/drain", admin.drain),
-            web.delete("/admin/v1/workers/{name:.+}/drain", admin.drain),
+            *admin.routes(),
+            *console.routes(),
             web.get("/health", health.live),
             web.get("/ready", health.ready),
             web.get("/metrics", health.metrics),
+            web.get("/openapi.json", openapi.serve),
         ]
     )
+
+    need_no_key = {health.live, health.ready, health.metrics, console.serve, openapi.serve}
 
     # Outermost first. What is switched off is left out, and so costs a request nothing.
     if tracer := tracing.tracer():
@@ -66,7 +66,7 @@ def create_app(
             middleware.errors(monitor),
             middleware.shutdown(connections, exempt={health.live, health.metrics}),
             # `jobs.stream` authenticates for itself, because a job's ticket opens it as well as a key.
-            middleware.auth(auth, exempt={health.live, health.ready, health.metrics, jobs.stream}),
+            middleware.auth(auth, exempt={*need_no_key, jobs.stream}),
         ]
     )
     return app

@@ -105,6 +105,11 @@ class Authenticator:
                 await self._check_for_keys()
             await asyncio.sleep(1)
 
+    def expire_cache(self) -> None:
+        """After a change of keys through this gateway, whose caller expects to see it at once."""
+        self._anonymous_until = 0
+        self._grants.clear()
+
     def ticket(self, options: JobOptions) -> str:
         """The secret in a job's `stream_url`. The job keeps only its digest.
 

@@ -16,7 +16,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.multiprocess import MultiProcessCollector
 from prometheus_client.registry import Collector
 
-from fabric.bus.schema.records import OTHERS
+from fabric.bus.schema.accounting import OTHERS
 from fabric.core import reports
 from fabric.core.session import Session
 from fabric.errors import FabricError
@@ -122,7 +122,9 @@ class Monitor:
             known = row["key"] or row["tenant"] in configured or row["tenant"] == JobOptions().tenant
             tenant = row["tenant"] if known else OTHERS
             requests[tenant] += row["requests"]
-            tokens.update({(tenant, kind): row[f"{kind}_tokens"] for kind in ("input", "cached", "output")})
+            tokens[tenant, "input"] += row["input_tokens"]
+            tokens[tenant, "cached"] += row["cached_tokens"]
+            tokens[tenant, "output"] += row["output_tokens"]
         by_tenant = CounterMetricFamily("fabric_tenant_requests", "Jobs that ended today.", labels=["tenant"])
         by_kind = CounterMetricFamily("fabric_tenant_tokens", "Their tokens.", labels=["tenant", "kind"])
         for tenant, count in requests.items():

@@ -10,6 +10,8 @@ import msgspec
 from aiohttp import web
 from msgspec import Struct
 
+from fabric.gateway.responses import json_response
+
 F = TypeVar("F", bound=Callable[..., Any])
 
 
@@ -43,6 +45,10 @@ def operation(
         return handler
 
     return declare
+
+
+async def serve(request: web.Request) -> web.Response:
+    return json_response(describe(request.app.router))
 
 
 def describe(router: web.UrlDispatcher) -> dict[str, Any]:

@@ -23,9 +23,9 @@ class Received(NamedTuple):
 async def check(session, received, lost_writes):
     """`lost_writes(began)` says whether Redis may have lost any since. Returns how many jobs agree."""
     records = [
-        job
+        entry.status()
         for shard in await session.shards(retired=True)
-        async for job in history.latest(session.bus.shard(shard))
+        async for entry in history.latest(session.bus.shard(shard))
     ]
     by_id = {job.id: job for job in records}
     expect(len(by_id) == len(records), f"{len(records) - len(by_id)} jobs are in the history twice")

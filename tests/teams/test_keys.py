@@ -64,6 +64,7 @@ def test_an_update_changes_only_what_it_names(rig):
         "tokens_per_minute": 5,
         "max_jobs": None,
         "admin": False,
+        "spent": {"minute": 0, "day": 0, "month": 0},
     }
     assert ask_json(rig, "keys", "list") == [before | changes]
     assert run(rig, "keys", "update", "ann", "--tpm", 5) == "No changes."
@@ -104,10 +105,10 @@ def test_an_admin_key_steers_the_fleet_and_each_change_says_who_made_it(rig):
     calls = [
         ("GET", "/admin/v1/status", None, 200),
         ("GET", f"/admin/v1/jobs/{job}", None, 200),
-        ("PUT", "/admin/v1/models/chat", {"to": {"m": 1}}, 204),
+        ("PUT", "/admin/v1/models/chat", {"to": {"m": 1}}, 200),
         ("PUT", "/admin/v1/models/chat", {"to": {"nothing": 1}}, 400),
         ("PUT", "/admin/v1/models/chat", b"[", 400),
-        ("DELETE", "/admin/v1/models/chat", None, 204),
+        ("DELETE", "/admin/v1/models/chat", None, 200),
         ("PUT", drain, None, 204),
     ]
     for method, path, body, status in calls:

@@ -224,12 +224,12 @@ def test_a_request_is_explained_by_its_id_after_it_is_gone(rig):
 
 async def test_the_history_keeps_only_the_latest_jobs(stage):
     async def remembered():
-        return [job.id for job in await reports.list_jobs(stage.session, reports.JobFilter(), 100)]
+        return [job.id for job in await stage.session.jobs()]
 
     await stage.session.configure(history=3)
     jobs = [(await stage.session.cancel(await stage.submit(keep=0, priority=2**53))).id for _ in range(5)]
     assert set(await remembered()) == set(jobs[2:])
-    assert (await reports.explain(stage.session, jobs[-1])).priority == 2**53
+    assert (await stage.session.explain(jobs[-1])).priority == 2**53
     await stage.session.configure(history=0)
     await eventually(lambda: forgotten(stage))
     assert (await reports.usage_report(stage.session, ["tenant"]))[0]["requests"] == 5
@@ -259,7 +259,7 @@ async def test_a_caller_cannot_make_its_history_record_large(stage):
     job = await stage.submit(requires=tuple(f"{n}{'x' * 250}" for n in range(32)))
     await stage.session.cancel(job, "aé" * 500)
     assert len(await stage.shard.pool.call("HGET", stage.shard.key("history"), job)) < 600
-    assert (await reports.explain(stage.session, job)).reason == "aé" * 133 + "a..."
+    assert (await stage.session.explain(job)).reason == "aé" * 133 + "a..."
 
 
 def test_a_unary_reply_with_no_usage_is_estimated_and_spends_the_budget(rig):

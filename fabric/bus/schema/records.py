@@ -9,12 +9,6 @@ from typing import Any
 
 from msgspec import Struct
 
-from fabric.bus.schema.accounting import OTHERS as OTHERS
-from fabric.bus.schema.accounting import SPENDING as SPENDING
-from fabric.bus.schema.accounting import SPENDING_SLOT as SPENDING_SLOT
-from fabric.bus.schema.accounting import USAGE_COUNTS as USAGE_COUNTS
-from fabric.bus.schema.accounting import USAGE_DAYS as USAGE_DAYS
-from fabric.bus.schema.accounting import EndedJob as EndedJob
 from fabric.fleet import Role, WorkerState
 from fabric.jobs import FailedAttempt, ModelIdentity, Needs, Request, Resume, State
 

@@ -1,62 +1,141 @@
-"""The /admin/v1 routes, with which an admin key looks at the fleet and steers it."""
+"""Serves `Admin`: all of it under /admin/v1 to admin keys, and a tenant's own part under /v1/account."""
+
+import typing
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import msgspec
 from aiohttp import web
+from aiohttp.typedefs import Handler
+from msgspec import Struct
 
+from fabric.bus.api_keys import ApiKey
+from fabric.config import Tenant
 from fabric.core import reports
-from fabric.core.operator import Operator
+from fabric.core.admin import Admin
+from fabric.core.endpoints import ACCOUNT_PATH, ADMIN_PATH, Endpoint, endpoints
+from fabric.core.reports import Spent, UsageFilter
 from fabric.core.session import Session
 from fabric.errors import InvalidRequest
-from fabric.gateway import body
-from fabric.gateway.auth import GRANT
+from fabric.gateway import body, origins
+from fabric.gateway.auth import GRANT, Authenticator
 from fabric.gateway.errors import Forbidden
 from fabric.gateway.limits import Reservation, TenantLimits
-from fabric.gateway.responses import json_response
+from fabric.gateway.openapi import operation
+from fabric.gateway.responses import bytes_response, json_response
 
-_MAX_BODY = 64 << 10
+S = TypeVar("S", bound=Struct)
+Admit = Callable[[web.Request], Admin]
+
+_MAX_BODY = 4 << 20
+_COMPRESS_FROM = 64 << 10
+
+
+class Account(Struct, kw_only=True):
+    """Who is calling. On a fabric with no keys, `key` is null and `admin` is true."""
+
+    admin: bool
+    key: ApiKey | None = None
+    key_spent: Spent | None = None
+    tenant_limits: Tenant | None = None
+    tenant_spent: Spent | None = None
 
 
 class AdminRoutes:
-    def __init__(self, session: Session, limits: TenantLimits) -> None:
-        self._session, self._limits = session, limits
+    def __init__(self, session: Session, auth: Authenticator, limits: TenantLimits) -> None:
+        self._session, self._auth, self._limits = session, auth, limits
+        self._admin = Admin(session)
 
-    async def status(self, request: web.Request) -> web.Response:
-        _admit(request)
-        return json_response(await self._session.fleet())
+    def routes(self) -> list[web.RouteDef]:
+        routes = [web.get(ACCOUNT_PATH, self.account, allow_head=False)]
+        for prefix, admit in ((ADMIN_PATH, self._as_admin), (ACCOUNT_PATH, self._as_tenant)):
+            routes.append(web.get(f"{prefix}/usage.csv", self._usage_csv(admit), allow_head=False))
+            for each in endpoints(Admin):
+                if prefix == ADMIN_PATH or each.for_teams:
+                    path = prefix + each.path.replace("{name}", "{name:.+}")  # a name may have slashes
+                    options = {"allow_head": False} if each.method == "GET" else {}
+                    handler = self._handler(each, admit)
+                    routes.append(
+                        web.route(each.method, path, handler, expect_handler=body.defer_continue, **options)
+                    )
+        return routes
 
-    async def job(self, request: web.Request) -> web.Response:
-        _admit(request)
-        return json_response(await reports.explain(self._session, request.match_info["id"]))
+    @operation(reply=Account)
+    async def account(self, request: web.Request) -> web.Response:
+        """The caller's key and its tenant's limits, with the tokens that count against their budgets."""
+        grant = request[GRANT]
+        if (key := grant.key) is None:
+            origins.check(request, has_key=False)
+            return _private(json_response(Account(admin=True)))
+        account = Account(
+            admin=key.admin,
+            key=key,
+            key_spent=(await reports.spent(self._session, "key", [key.name]))[key.name],
+            tenant_limits=grant.tenant_limits,
+            tenant_spent=(await reports.spent(self._session, "tenant", [key.tenant]))[key.tenant],
+        )
+        return _private(json_response(account))
 
-    async def drain(self, request: web.Request) -> web.Response:
-        """PUT drains a worker, and DELETE puts it back in service."""
-        operator = Operator(self._session, _admit(request))
-        await operator.drain(request.match_info["name"], undo=request.method == "DELETE")
-        return web.Response(status=204)
+    def _as_admin(self, request: web.Request) -> Admin:
+        key = request[GRANT].key
+        origins.check(request, has_key=key is not None)
+        if key and not key.admin:
+            raise Forbidden("This route needs a key that was made with --admin")
+        return self._admin.acting_as(f"key {key.name}" if key else f"no key, from {request.remote}")
 
-    async def set_model(self, request: web.Request) -> web.Response:
-        operator = Operator(self._session, _admit(request))
-        with Reservation(self._limits, request[GRANT].tenant) as reservation:
-            content = await body.read(request, _MAX_BODY, reservation)
-        try:
-            values = msgspec.json.decode(content, type=dict[str, object])
-        except (ValueError, RecursionError) as error:
-            raise InvalidRequest(f"Bad JSON in the request's body: {error}") from None
-        await operator.set("models", request.match_info["name"], values)
-        return web.Response(status=204)
+    def _as_tenant(self, request: web.Request) -> Admin:
+        key = request[GRANT].key
+        return self._admin.acting_as(f"key {key.name}", key.tenant) if key else self._as_admin(request)
 
-    async def remove_model(self, request: web.Request) -> web.Response:
-        await Operator(self._session, _admit(request)).remove_model(request.match_info["name"])
-        return web.Response(status=204)
+    def _handler(self, endpoint: Endpoint, admit: Admit) -> Handler:
+        query, content, reply = map(endpoint.types.get, ("query", "body", "return"))
+
+        @operation(query=query, body=endpoint.schema or content, reply=reply, status=200 if reply else 204)
+        async def handle(request: web.Request) -> web.Response:
+            admin, arguments = admit(request), dict[str, Any](request.match_info)
+            with Reservation(self._limits, request[GRANT].tenant) as reservation:
+                if query:
+                    arguments["query"] = _parse_query(request, query)
+                if content:
+                    arguments["body"] = _parse_body(await body.read(request, _MAX_BODY, reservation), content)
+                result = await endpoint.function(admin, **arguments)
+            if endpoint.method != "GET" and endpoint.path.startswith("/keys"):
+                self._auth.expire_cache()
+            return _private(json_response(result)) if reply else web.Response(status=204)
+
+        handle.__doc__ = endpoint.function.__doc__
+        return handle
+
+    def _usage_csv(self, admit: Admit) -> Handler:
+        @operation(query=UsageFilter, reply="text/csv")
+        async def handle(request: web.Request) -> web.Response:
+            """The usage, for a spreadsheet."""
+            admin, query = admit(request), _parse_query(request, UsageFilter)
+            text = reports.usage_csv(await admin.usage(query), query.by)
+            return _private(bytes_response(text.encode("utf-8-sig"), "text/csv; charset=utf-8"))
+
+        return handle
 
 
-def _admit(request: web.Request) -> str:
-    """Who the caller is, for the audit log. Raises unless they may use these routes."""
-    # A gateway with no keys trusts whoever reaches it, and any page that its user opens could.
-    if "Origin" in request.headers or "Sec-Fetch-Site" in request.headers:
-        raise Forbidden("A web page cannot use the admin routes")
-    if (key := request[GRANT].key) is None:
-        return f"no key, from {request.remote}"
-    if not key.admin:
-        raise Forbidden("This route needs a key that was made with --admin")
-    return f"key {key.name}"
+def _parse_query(request: web.Request, kind: type[S]) -> S:
+    """A field that is a tuple takes every value of its name."""
+    repeated = {f.name for f in msgspec.structs.fields(kind) if typing.get_origin(f.type) is tuple}
+    values = {n: request.query.getall(n) if n in repeated else value for n, value in request.query.items()}
+    try:
+        return msgspec.convert(values, kind, strict=False)
+    except msgspec.ValidationError as error:
+        raise InvalidRequest(f"Bad query: {str(error).replace('`$.', '`')}") from None
+
+
+def _parse_body(content: bytes, kind: Any) -> Any:
+    try:
+        return msgspec.json.decode(content or b"{}", type=kind)
+    except (ValueError, RecursionError) as error:
+        raise InvalidRequest(f"Bad JSON in the request's body: {error}") from None
+
+
+def _private(response: web.Response) -> web.Response:
+    response.headers.update({"Cache-Control": "no-store", "X-Content-Type-Options": "nosniff"})
+    if (response.content_length or 0) >= _COMPRESS_FROM:
+        response.enable_compression()
+    return response

@@ -151,6 +151,12 @@ function Placement.find_slot(job)
   return prefer_cached(job, slot)
 end
 
+-- The best slot for a running job, other than on its own worker.
+function Placement.find_slot_elsewhere(job)
+  local function elsewhere(_, worker) return worker.id ~= job.state.worker and allows(job, worker) end
+  return best_slot(job, 'decode', elsewhere) or best_slot(job, 'mixed', elsewhere)
+end
+
 -- Whether the job's pool has a free slot that a job behind this one might take.
 function Placement.has_room(job)
   local function open_to_pool(_, worker)

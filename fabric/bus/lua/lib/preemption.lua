@@ -1,4 +1,4 @@
--- Takes a healthy job off its worker, for a job of higher priority or because the worker is draining.
+-- Takes a healthy job off its worker, for a job of higher priority, a drain, or an operator who asks.
 --
 -- The worker is told, not asked. Each flush says how the output so far can be resumed, so Redis knows
 -- that for exactly what readers have. Output that was not yet flushed is rejected by the fence.
@@ -71,6 +71,16 @@ function Preemption.drain(worker)
     local job = Job.listed(id)
     if job then guard(id, move, job) end
   end
+end
+
+-- Moves a running job to a slot that is free now on another worker. Returns 'moved', or why it did not.
+function Preemption.move(job)
+  local slot = Placement.find_slot_elsewhere(job)
+  if not slot then return 'no_slot' end
+  if not can_move(job, slot.worker) then return 'not_continued' end
+  Lifecycle.requeue(job, 'an operator moved it')
+  Lifecycle.assign(job, slot)
+  return 'moved'
 end
 
 return Preemption

@@ -8,6 +8,7 @@ import msgspec
 
 from fabric.core.admin import Admin
 from fabric.core.endpoints import ACCOUNT_PATH, ADMIN_PATH, Endpoint
+from fabric.errors import InvalidRequest
 from fabric.sdk.gateways import Gateways, segment
 
 
@@ -26,6 +27,10 @@ class _RemoteAdmin:
         async def call(*args: Any, **kwargs: Any) -> Any:
             given = inspect.signature(endpoint.function).bind(self, *args, **kwargs).arguments
             names = {name: segment(value) for name, value in given.items() if isinstance(value, str)}
+            if not {"", ".", ".."}.isdisjoint(names.values()):
+                raise InvalidRequest(
+                    "A name that is empty, `.` or `..` cannot be part of a URL. Use --redis."
+                )
             return await self._gateways.call(
                 endpoint.method,
                 await self._prefix(endpoint) + endpoint.path.format_map(names),

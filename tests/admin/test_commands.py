@@ -90,9 +90,9 @@ def test_what_they_show_and_refuse_is_the_same_as_on_redis(rig, fleet):
         ["drain", "nobody"],
         ["keys", "create", "ann"],
         ["keys", "rotate", "ann", "--overlap", "-1"],
-        ["keys", "revoke", ".."],
+        ["keys", "revoke", "../audit"],
         ["tenants", "set", "x", "--weight", "0"],
-        ["tenants", "remove", "."],
+        ["tenants", "remove", "x"],
         ["models", "set", "x", "--to", "nothing"],
         ["configure", "--max-jobs", "0"],
     ):
@@ -101,6 +101,7 @@ def test_what_they_show_and_refuse_is_the_same_as_on_redis(rig, fleet):
         assert (remote.returncode, remote.stdout, remote.stderr) == (
             (direct.returncode, direct.stdout, direct.stderr)
         ), words
+    assert "cannot be part of a URL" in root.cli("keys", "revoke", "..").stderr
     assert ask_json(root, "status").keys() == ask_json(rig, "status").keys()
     assert re.search(r"workers 1 +running 0", run(root, "top", "--interval", 0.05))
 

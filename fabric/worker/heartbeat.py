@@ -24,12 +24,14 @@ class Heartbeater:
     def __init__(
         self,
         bus: Bus,
+        worker: str,
         settings: WorkerSettings,
         status: Callable[[], consumer.Heartbeat],
         profile: Callable[[], Profile],
         on_assigned: Callable[[dict[str, str]], None],
     ) -> None:
         self._bus, self._shard, self._every = bus, bus.shard(settings.shard), settings.heartbeat
+        self._worker = worker
         self._status, self._profile, self._on_assigned = status, profile, on_assigned
         self._sent: Profile | None = None
         self._advertised = self._beaten = -math.inf
@@ -46,7 +48,7 @@ class Heartbeater:
             try:
                 if self._hurry.is_set() or time.monotonic() + pause / 2 > self._beaten + self._every:
                     await self._beat()
-                elif await producer.sweep(self._shard, self._status().worker):
+                elif await producer.sweep(self._shard, self._worker):
                     pause = 0.005
                 self._note(None)
             except UpgradeRequired:  # waiting would not help, so the worker exits with this message

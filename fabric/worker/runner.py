@@ -9,7 +9,7 @@ from fabric.bus.batcher import Batcher
 from fabric.bus.schema import Assignment, InlineJob
 from fabric.bus.shard import Shard
 from fabric.errors import FabricError
-from fabric.jobs import AttemptResult
+from fabric.jobs import AttemptResult, Request
 from fabric.protocol import routes
 from fabric.protocol.usage import estimate_input_tokens
 from fabric.worker.attempt import Attempt
@@ -45,7 +45,7 @@ class Runner:
         self._shard, self._registration, self._health, self._stats = shard, registration, health, stats
         self._ended: dict[str, Attempt] = {}
         self._starts = Batcher[tuple[str, str], Assignment | None](
-            lambda asks: consumer.start(shard, worker, asks)
+            lambda attempts: consumer.start(shard, worker, attempts)
         )
 
     def receive(self, message: bytes) -> None:
@@ -138,6 +138,8 @@ class Runner:
             else:
                 result = await self._call(call, attempt, may_yield=spec.preemptible and spec.streamed)
                 self._health.note(result)
+                if not (attempt.streamed or result.input_tokens):
+                    attempt.input_estimate = _input_estimate(call.request)
         except Exception as error:
             result = _bug(attempt, error)
         finally:
@@ -172,9 +174,11 @@ class Runner:
         attempt.engine_id = self._registration.engine_id
         attempt.streamed = spec.streamed and role != "prefill"
         attempt.served_model = spec.model if spec.name else ""
-        attempt.input_estimate = estimate_input_tokens(body) if spec.route in routes.METERED else 0
+        request = spec.request(body)
+        if attempt.streamed:  # Redis gets it with the first token, in case the answer is cut short
+            attempt.input_estimate = _input_estimate(request)
         return EngineCall(
-            request=spec.request(body),
+            request=request,
             engine_model=self._registration.engine_name(spec.model),
             name=spec.name,
             has_fallback=bool(spec.fallback_pools) and not info.base,
@@ -185,6 +189,10 @@ class Runner:
             else None,
             at_most_once=spec.max_attempts == 1,
         )
+
+
+def _input_estimate(request: Request) -> int:
+    return estimate_input_tokens(request.body) if request.route in routes.METERED else 0
 
 
 def _bug(attempt: Attempt, error: Exception) -> AttemptResult:

@@ -48,7 +48,7 @@ class Worker:
         self._bus = Bus(redis, f"fabric-worker-{self.id}")
         self._shard = self._bus.shard(settings.shard)
         self._heartbeat = Heartbeater(
-            self._bus, settings, self._status, lambda: self.registration.profile(), self._assigned
+            self._bus, self.id, settings, self._status, lambda: self.registration.profile(), self._assigned
         )
         self.registration = Registration(self.name, self._engine, settings, self._heartbeat.hurry)
         self._health = Health(self._engine, settings, self._heartbeat.hurry, self._served_elsewhere)

@@ -50,14 +50,22 @@ class EngineClient:
         send: Callable[[Request], Awaitable[AttemptResult]],
         request: Request,
         usage_request: Json | None,
+        fields: Mapping[str, object] = {},
     ) -> AttemptResult:
-        """Adds those fields to the body. A hosted API that refuses them gets the request again without."""
+        """Adds `fields` and `usage_request` to the body, which is copied once for both.
+
+        A hosted API that refuses `usage_request` gets the request again without it.
+        """
+
+        def send_with(added: Mapping[str, object]) -> Awaitable[AttemptResult]:
+            return send(replace(request, body=append(request.body, added)) if added else request)
+
         if not usage_request:
-            return await send(request)
-        result = await send(replace(request, body=append(request.body, usage_request)))
+            return await send_with(fields)
+        result = await send_with({**fields, **usage_request})
         error = result.upstream_error if result.kind == "rejected" else None
         if error and b"stream_options" in error.body and not sse.is_stream(error.content_type):
-            result = await send(request)
+            result = await send_with(fields)
             self._refuses_usage |= result.kind == "done"  # an error may also just quote the request
         return result
 

@@ -12,7 +12,7 @@ from fabric.fleet import Continuation, ResumeSupport, Role, find_model
 from fabric.jobs import AttemptResult, Head, ModelIdentity, Request, UpstreamError
 from fabric.protocol import routes, sse
 from fabric.protocol.apis import api_for
-from fabric.protocol.body import MAX_ITEMS, append, has_many_items, with_model
+from fabric.protocol.body import MAX_ITEMS, has_many_items, with_model
 from fabric.protocol.json import dumps, loads_object
 from fabric.protocol.params import RequestParams
 from fabric.protocol.translation import Translation, Untranslatable
@@ -197,7 +197,7 @@ class Engine:
     async def _send(self, call: EngineCall, sink: Sink) -> AttemptResult:
         request, route = call.request, call.request.route
         output = OutputBuffer(sink, streamed=request.streamed and not call.prefills)
-        progress, hold, ids, asks_usage = None, HoldPolicy(call.hold), None, None
+        progress, hold, ids, asks_usage, asks_ids = None, HoldPolicy(call.hold), None, None, None
         if request.streamed and route in _CHAT_ROUTES:
             params, probes = RequestParams.read(route, request.body), self._probes_for(call)
             progress = ChatProgress(params, request.body)
@@ -207,8 +207,7 @@ class Engine:
             provider = self._client.provider
             asks_usage = None if provider.sends_timings else self._client.usage_request(params)
             if params.continuable and not params.echo and probes.known("token_ids") == "yes":
-                request = replace(request, body=append(request.body, provider.token_id_fields or {}))
-                ids = TokenIdLog(hide=not params.wants_token_ids)
+                ids, asks_ids = TokenIdLog(hide=not params.wants_token_ids), provider.token_id_fields
 
         def choose_reader(head: Head) -> BodyReader:
             output.head, events = head, sse.is_stream(head.content_type)
@@ -235,7 +234,7 @@ class Engine:
             at_most_once=call.at_most_once,
             has_fallback=call.has_fallback,
         )
-        return await self._client.send_asking_usage(send, request, asks_usage)
+        return await self._client.send_asking_usage(send, request, asks_usage, asks_ids or {})
 
     async def _confirm_missing(self, call: EngineCall) -> bool:
         """A 404 may also be about `previous_response_id`. With no prompt, a real route answers 400."""

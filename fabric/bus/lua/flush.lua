@@ -127,7 +127,6 @@ end
 
 local now, stamp = import 'clock'
 local commit = import 'dispatch'
-local Fallback = import 'fallback'
 local Journal = import 'journal'
 local Lifecycle = import 'lifecycle'
 local Quotas = import 'quotas'
@@ -157,11 +156,10 @@ local function end_attempt(job, result, data)
   update_stats(job, result)
   if result.kind == 'done' and result.prefill then return Lifecycle.end_prefill(job, data) end
   job.reporter = params.worker
-  local refused = result.verdict == 'final' and job.state.resume == 'restart'
   if result.kind == 'done' then
     Lifecycle.finish(job, 'done', '', '', result)
-  elseif result.kind == 'rejected' or refused and not (job.spec.fallback_pools and Fallback.choose(job)) then
-    Lifecycle.finish(job, 'failed', 'engine_error', 'The request was refused: ' .. result.reason, result)
+  elseif result.kind == 'rejected' then
+    Lifecycle.reject(job, result)
   elseif result.kind == 'interrupted' then
     Lifecycle.finish(job, 'failed', 'stream_interrupted', result.reason .. '. Send the request again.', result)
   else

@@ -22,7 +22,7 @@ local Worker, Profile, tokenizes = import 'workers'
 local Lifecycle = {}
 local RANK_WIDTH = 13 -- a job's `preemption_rank` is this many digits followed by its id
 
--- Its id changes with a restart or a failover, either of which may have lost writes. The sweep updates it.
+-- The Redis server. Its id changes with a restart or a failover, either of which may have lost writes. The sweep updates it.
 local Server = { id = string.sub(replication_id or '', 1, 8) }
 
 -- Files a worker in the shard's index under the lowest priority of its preemptible jobs.
@@ -89,7 +89,7 @@ function Lifecycle.end_prefill(job, handoff)
 end
 
 -- Fences the attempt out of its worker's journal, and keeps what it wrote there if that is `wanted`.
--- A worker that reports an attempt's end has seen to both.
+-- Neither is needed when the worker itself reported the attempt's end, since it folded its output first.
 local function leave_journal(job, wanted)
   if not job.compact or job.reporter == job.state.worker then return end
   Journal.move_epoch(job)
@@ -211,25 +211,30 @@ function Lifecycle.finish_unless_resumable(job, reason, out_of_attempts, result)
   return state.phase ~= 'running'
 end
 
+-- Ends a job whose request an engine refused. Its caller gets the engine's own error, if `result` has one.
+function Lifecycle.reject(job, result)
+  Lifecycle.finish(job, 'failed', 'engine_error', 'The request was refused: ' .. result.reason, result)
+end
+
 -- The attempt failed on this worker: retries the job, falls back, or ends it. For `result.kind`, see
 -- `AttemptResult` in fabric/jobs.py. For `result.verdict`, see `Outliers.judge`.
 function Lifecycle.fail(job, worker, result)
   local state = job.state
-  -- Suspects run side by side until their fourth crash: see `isolation_allows` in placement.lua. If the engine
-  -- crashes then, any of them may be the cause, so that attempt is not counted.
+  -- Until their fourth crash, suspects may share a worker: see `isolation_allows` in placement.lua. Any of
+  -- them may be the cause of a crash that they share, so that attempt is not counted.
   local shared = result.kind == 'crashed' and state.suspect and state.crashes < 4
     and (Worker.get(worker).suspects_shared_at or 0) >= state.began
-  local excused = result.verdict == 'excused'
+  local excused, final = result.verdict == 'excused', result.verdict == 'final'
   local blamed = state.counted and result.kind ~= 'unreachable' and not (shared or excused)
-  local out_of_attempts = result.verdict == 'final'
-    or blamed and state.attempts - (state.earlier_attempts or 0) >= job.spec.max_attempts
+  local out_of_attempts = final or blamed and state.attempts - (state.earlier_attempts or 0) >= job.spec.max_attempts
   local lost = result.lost and worker == state.worker
-  local may_repeat = job.spec.max_attempts > 1 or result.verdict == 'final' -- then the engine did not run it
+  local may_repeat = job.spec.max_attempts > 1 or final -- an engine that refused the job did not run it
   local fallback = out_of_attempts and may_repeat and job.spec.fallback_pools and Fallback.choose(job)
   if fallback then
     Lifecycle.requeue(job, result.reason, blamed, lost)
     return Fallback.move(job, fallback, 'failed every attempt', true)
   end
+  if final and state.resume == 'restart' then return Lifecycle.reject(job, result) end
   if Lifecycle.finish_unless_resumable(job, result.reason, out_of_attempts, result) then return end
 
   local progressed = job.size > state.base

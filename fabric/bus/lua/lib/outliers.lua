@@ -57,7 +57,8 @@ local function withdraw_failure(job, worker)
   set_run(first, model_of(job.spec.model), not cleared and run or nil)
 end
 
--- Jobs that wait for a busy engine confirm nothing. So a long run is enough, if another engine has none.
+-- While the good engines are busy, failed jobs wait in the queue and confirm nothing. So a long run of
+-- failures is enough to eject, if another engine has no such run.
 local function stands_out(job, worker, run)
   local limit = worker.max_failures
   return limit and run.count >= limit and Pool.has(job.spec.pool, function(other)
@@ -80,7 +81,7 @@ local function add_failure(job, worker, reason, refused, pause)
   if pause > 0 then reason = string.format('it asked for a pause of %.0f s. %s', pause / 1000, reason) end
   if refused then
     eject(run, reason)
-    run.confirmed = run.confirmed + 1 -- it needs no other engine's word
+    run.confirmed = run.confirmed + 1 -- no other engine need confirm a refusal
     if pause > 0 then run.trial_at = now + MAX_PAUSE end
   elseif pause > 0 then
     eject(run, reason)

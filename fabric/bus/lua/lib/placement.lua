@@ -57,8 +57,8 @@ local function backoff_allows(job, worker)
   end)
 end
 
--- A partial answer goes to a worker that is as able to continue it as any in the pool. One that may
--- be able goes before one that is able but has failed the job, or is out of service.
+-- A partial answer goes to the workers that can most surely continue it. A worker that only may be able
+-- gets it if all the surer ones have failed the job, or are out of service.
 local function continuation_allows(job, worker)
   if not Placement.has_output(job) then return true end
   local ability = Placement.ability_to_continue(job, worker)

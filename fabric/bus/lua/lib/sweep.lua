@@ -59,8 +59,9 @@ local function is_dead(worker)
   return since and now - since >= MAX_UNSUBSCRIBED
 end
 
--- No minimum version keeps out a worker of release 0.1.0, and it could not take over a compact job.
-local function allow_for_version(worker)
+-- Release 0.1.0 ignores `min_version`, and its workers cannot take over a compact job. So when one has
+-- joined, the shard goes back to the old format.
+local function downgrade_for(worker)
   if min_version == CONST.COMPACT_VERSION and not worker.script_version then call('HSET', SHARD, 'min_version', 1) end
 end
 
@@ -69,7 +70,7 @@ local function fail_over_dead_workers(budget)
   if #ids ~= call('HLEN', KEY.profiles) then report(nil, "a worker's record or profile is missing") end
   for _, id in ipairs(ids) do
     local worker = budget > 0 and Worker.get(id)
-    if worker then allow_for_version(worker) end
+    if worker then downgrade_for(worker) end
     if worker and guard(nil, is_dead, worker) then budget = guard(nil, Sweep.fail_over, worker, budget) or budget end
   end
   return budget

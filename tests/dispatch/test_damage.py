@@ -14,7 +14,10 @@ from fabric.bus.errors import ScriptError
 from fabric.bus.schema import Position, Submission, Update
 from fabric.bus.schema.messages import REFUSED
 from fabric.core.inbox import Inbox
+from fabric.core.operator import Operator
 from fabric.errors import JobNotFound
+from fabric.jobs import JobOptions, Request
+from fabric.protocol.routes import CHAT
 from tests.support.stage import submission
 from tests.support.waiting import eventually
 
@@ -181,3 +184,18 @@ async def test_a_retired_shard_is_unlisted(stage, redis):
     assert await stage.session.shards() == [0, 1, 2]
     assert await stage.session.shards() == [0, 2]
     redis.delete(in_use.key("models"))
+
+
+async def test_a_repair_leaves_a_queued_tenant_its_weight(stage, redis):
+    await Operator(stage.session, "test").update("tenants", "large", {"weight": 4})
+    await stage.session.models()
+    tenants = {
+        await stage.session.submit(Request(CHAT, b"{}", "m"), JobOptions(tenant=name)): name
+        for name in ["large"] * 20 + ["small"] * 20
+    }
+    redis.delete(stage.shard.key("job", lost := await stage.submit()))
+    redis.zadd(stage.shard.key("due"), {lost: 0})
+    await sweep_now(stage, redis)
+    assert await counts(stage) == (40, 0, 0)
+    first = (await (await stage.worker()).work_through())[:20]
+    assert [tenants[job] for job in first].count("large") == 16

@@ -121,6 +121,7 @@ local function repair_lane(id, totals)
   local group = call('XINFO', 'GROUPS', stream)[1]
   local pending, last_read = group[6], group[8]
   local lane = { tenant = tenant, priority = priority, unread = length - pending, read = last_read }
+  lane.weight, lane.turn_used = tonumber(old.weight), tonumber(old.turn_used) -- the stream does not tell these
   if lane.unread > 0 then
     lane.turn = old.turn or stamp()
     call('ZADD', KEY.lane_order .. pool, -priority, lane.turn .. id)

@@ -17,7 +17,7 @@ class ApiFormat(ABC):
     def fold(self, output: bytes) -> Json:
         """A whole SSE stream as the API's unary reply. Raises ValueError if the events are not this API's."""
         try:
-            return self._fold(_events(output))
+            return self._fold(loads(payload) for payload in sse.payloads(output) if payload != sse.DONE)
         except (LookupError, TypeError, AttributeError):
             raise ValueError("The stream's events do not have this API's shape") from None
 
@@ -42,12 +42,6 @@ class TypedApiFormat(ApiFormat):
 
     def is_error_event(self, event: bytes) -> bool:
         return bool(loads_object(sse.payload(event) or b"").get("type"))
-
-
-def _events(output: bytes) -> Iterator[Json]:
-    for _, event in sse.split(output):
-        if (payload := sse.payload(event)) and payload != sse.DONE:
-            yield loads(payload)
 
 
 def error_type(status: int) -> str:

@@ -17,6 +17,9 @@ IMAGE_VARIATIONS = "/v1/images/variations"
 TOKENIZE = "/tokenize"
 SCORE = "/score"
 
+WITH_CHOICES = (CHAT, COMPLETIONS)
+"""Where a reply is a list of `choices`, and an engine can be asked to continue one."""
+
 JSON_REPLIES = (CHAT, COMPLETIONS, EMBEDDINGS, RERANK, RESPONSES, MESSAGES, COUNT_TOKENS, MODERATIONS)
 """Where a successful reply that is not an SSE stream must be JSON."""
 

@@ -42,6 +42,11 @@ def payload(event: bytes) -> bytes | None:
     return b"\n".join(lines) if lines else None
 
 
+def payloads(data: bytes) -> Iterator[bytes]:
+    """The data of each whole event that has any."""
+    return filter(None, (payload(event) for _, event in split(data)))
+
+
 def field(event: bytes, name: bytes) -> list[bytes]:
     """The value of each line with this field name."""
     lines = (line.partition(b":") for line in event.removeprefix(BOM_UTF8).splitlines())

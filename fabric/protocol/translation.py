@@ -11,8 +11,6 @@ from typing import Literal
 from fabric.protocol import sse
 from fabric.protocol.json import Json, dumps
 
-__all__ = ["EventKind", "EventStream", "Json", "Translation", "Untranslatable", "encode_event"]
-
 EventKind = Literal["reasoning", "text", "call", "other_output", "structure", "ping", "end"]
 """What an event is to the worker.
 
@@ -30,7 +28,10 @@ class Untranslatable(Exception):
 
 
 class EventStream(ABC):
-    """The state of one reply's stream, as its client sees it."""
+    """The state of one reply's stream, as its client sees it.
+
+    Its implementation is apart, in stream.py, because that needs chat.py, which depends on this module.
+    """
 
     id: str
     """The id of the response or message. Empty until the stream has opened."""

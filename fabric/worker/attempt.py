@@ -103,6 +103,7 @@ class Attempt:
         self.commanded = True
         """Whether Redis has told us to run it since we last asked to start it."""
         self.starting = True
+        """Whether its job is still being fetched, so that it has nothing to flush."""
         self.streamed = False
         self.trailer: Callable[[], bytes] = bytes
         self.model: ModelIdentity | None = None
@@ -133,7 +134,7 @@ class Attempt:
         self._checkpoints: list[Checkpoint] = []
         self._resume: Resume = "restart"
         self._needs: Needs = ()
-        self._redis_knows: tuple[Resume, Needs] | None = None
+        self._redis_knows: tuple[Resume, Needs] | None = None  # how the acknowledged output can be resumed
         self._in_flight = _InFlight()
 
     def start_at(self, offset: int, checkpointed: int = 0) -> None:
@@ -213,9 +214,7 @@ class Attempt:
         data = bytes(self._output[: end - offset])
         compressed = entries.compress(data)
         self._in_flight = _InFlight(data, self._redis_knows, compressed=compressed)
-        self._delta_base = (
-            b""  # the next record must stand alone, since the journal is about to lose this one's
-        )
+        self._delta_base = b""  # the journal is about to be trimmed, so the next record must stand alone
         checkpoints = self._checkpoints_between(offset, end)
         metadata = _json(FlushMetadata(checkpoints=checkpoints)) if checkpoints else b""
         token_ids = self._token_ids_between(offset, end)
@@ -261,12 +260,8 @@ class Attempt:
             metadata.resume, metadata.needs = resume, needs
         if data and offset == self._base:  # an earlier attempt may have left progress events
             metadata.model = self.model
-        if (
-            data
-            and self.streamed
-            and self.first_output
-            and (self._redis_knows or ("restart",))[0] == "restart"
-        ):
+        redis_has_tokens = self._redis_knows and self._redis_knows[0] != "restart"
+        if data and self.streamed and self.first_output and not redis_has_tokens:
             metadata.first_output = round((self.first_output - self._began) * 1000)
             metadata.input_estimate = self.input_estimate
         if data and not offset:

@@ -46,7 +46,7 @@ class Outbox:
         self._shard, self._worker, self._on_release = shard, worker, on_release
         self._active, self._max_delay, self._pace = active, max_delay, pace
         self._released = 0.0
-        self._pending: dict[Attempt, bool] = {}  # whether the journal will do for it
+        self._pending: dict[Attempt, bool] = {}  # with whether each may use the journal
         self._gathering: dict[Attempt, bool] = {}
         self._gather_timer: asyncio.Handle | None = None
         self._wake = asyncio.Event()
@@ -140,20 +140,20 @@ class Outbox:
 
     def _next_entry(self) -> int:
         self._fold_timer = self._fold_timer or asyncio.get_running_loop().call_later(
-            _FOLD_EVERY, self._ask_fold
+            _FOLD_EVERY, self._request_fold
         )
         self._entry += 1
         return self._entry
 
     def _start_epoch(self, epoch: str, readers: Mapping[str, bytes], refused: Sequence[Attempt]) -> None:
-        """The refused records are sent again. After two refusals in a row, they go round the journal."""
+        """The refused records are sent again. After two refusals in a row, they bypass the journal."""
         for attempt in {*self._active.values(), *self._pending, *self._gathering, *refused}:
             attempt.readers = readers.get(attempt.token)
         self._pending = dict.fromkeys(refused, not self._fenced_out) | self._pending
         self._unconfirmed.update(refused)  # a repeated call is refused too
         self._epoch, self._fenced_out = epoch, True
 
-    def _ask_fold(self) -> None:
+    def _request_fold(self) -> None:
         self._fold_timer, self._fold_due = None, True
         self._wake.set()
 

@@ -93,10 +93,10 @@ class Registration:
     def profile(self) -> Profile:
         description, settings, engine, models = self._description, self._settings, self.engine, self._models
         if self.role != "mixed":
-            standard: tuple[str, ...] = (routes.CHAT, routes.COMPLETIONS)
+            standard: tuple[str, ...] = routes.WITH_CHOICES
         else:
             standard = () if description.provider is SERVICE and settings.route else routes.STANDARD
-        lengths = {name: description.model(there).context_length for name, there in models.items()}
+        lengths = {name: description.model(model).context_length for name, model in models.items()}
         return Profile(
             name=self._name,
             provider=description.provider.name,
@@ -104,9 +104,9 @@ class Registration:
             routes=tuple(dict.fromkeys((*standard, *settings.route))),
             capacity=self.capacity,
             capabilities=settings.capability,
-            continuation={name: engine.continuation(there) for name, there in models.items()},
-            resumes={name: engine.resumes(there) for name, there in models.items()},
-            weights={name: engine.identity(there).weights for name, there in models.items()},
+            continuation={name: engine.continuation(model) for name, model in models.items()},
+            resumes={name: engine.resumes(model) for name, model in models.items()},
+            weights={name: engine.identity(model).weights for name, model in models.items()},
             context_lengths={name: length for name, length in lengths.items() if length},
             engine=self.engine_id,
             loaded=self._loaded() if description.provider.swaps_models else None,
@@ -118,23 +118,23 @@ class Registration:
 
     async def _probe_loaded_models(self) -> None:
         """A probe would load a model, so only those that are in memory anyway get one unasked."""
-        for there in [self._models[name] for name in self._loaded()]:
+        for model in [self._models[name] for name in self._loaded()]:
             if not self.slots.locked():
                 async with self.slots:
-                    await self.probe(there)
+                    await self.probe(model)
 
     def _loaded(self) -> tuple[str, ...]:
-        return tuple(name for name, there in self._models.items() if self._description.model(there).loaded)
+        return tuple(name for name, model in self._models.items() if self._description.model(model).loaded)
 
     def _learn(self, description: Description) -> None:
         self._description, listed = description, description.models
         self._models = self._settings.aliases or {name: name for name in listed}
         # A declared route need not belong to any listed model.
         if description.provider.checks_model_name and not self._settings.route:
-            for name, there in list(self._models.items()):
-                if not find_model(there, listed):
+            for name, model in list(self._models.items()):
+                if not find_model(model, listed):
                     self._warn_once(
-                        there, f"the engine has no model {there} yet; it has {', '.join(listed) or 'none'}"
+                        model, f"the engine has no model {model} yet; it has {', '.join(listed) or 'none'}"
                     )
                     del self._models[name]
 

@@ -10,7 +10,7 @@ from collections.abc import Collection, Coroutine
 from typing import Any, NoReturn
 
 from fabric.bus import Bus, admin, consumer
-from fabric.bus.pool import BusRefused
+from fabric.bus.errors import BusRefused
 from fabric.errors import BusUnavailable, FabricError
 from fabric.fleet import WorkerState
 from fabric.metrics import JobMetrics

@@ -49,7 +49,7 @@ class Writer:
             await self.outbox.flush()
 
     async def fold(self):
-        self.outbox._ask_fold()
+        self.outbox._request_fold()
         await self.outbox.flush()
 
     async def end(self):
@@ -185,7 +185,7 @@ async def test_a_fold_keeps_a_record_whose_reply_was_lost(stage, writer, monkeyp
     async def repeated_while_a_fold_falls_due(*arguments):
         monkeypatch.setattr(consumer, "flush", then_killed)
         await flush(*arguments)
-        writer.outbox._ask_fold()
+        writer.outbox._request_fold()
         return await flush(*arguments)
 
     async def then_killed(*arguments):

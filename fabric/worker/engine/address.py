@@ -63,10 +63,8 @@ class EngineAddress:
     def post(self, path: str, body: bytes, content_type: str, headers: Mapping[str, str]) -> bytes:
         """The whole request. A job's own headers never replace the engine's."""
         more = b"".join([_line(*pair) for pair in headers.items() if pair[0].lower() not in self._taken])
-        start, length = (
-            _request_line("POST", self._prefix, self._route(path)),
-            b"Content-Length: %d\r\n\r\n" % len(body),
-        )
+        start = _request_line("POST", self._prefix, self._route(path))
+        length = b"Content-Length: %d\r\n\r\n" % len(body)
         return b"".join([start, self._headers, more, _content_type(content_type), length, body])
 
     def _route(self, path: str) -> str:

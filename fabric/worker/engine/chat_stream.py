@@ -126,7 +126,8 @@ class ChatStreamReader(EventReader):
         if chunk.usage and self._hides_usage:
             if not chunk.choices:
                 return False
-            # Ollama's zeros come from asking. A server that puts real counts beside a choice does so unasked.
+            # Asked for usage, Ollama puts zeros on every chunk. Real counts beside a choice come from a
+            # server that sends them unasked, so they stay.
             if not chunk.usage.completion_tokens:
                 event = sse.encode(edit(sse.payload(event) or b"", {}, drop=("usage",)))
         return self._emit(event, tokens)

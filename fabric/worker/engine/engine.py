@@ -35,11 +35,10 @@ from fabric.worker.engine.unary import PrefillReader, UnaryReader
 from fabric.worker.resume.probe import ContinuationMode, ModelProbes
 from fabric.worker.resume.progress import ChatProgress
 from fabric.worker.resume.queries import ModelQueries, QueryFailed
-from fabric.worker.resume.resumer import NO_WAY_ON, Resumer
+from fabric.worker.resume.resumer import NOT_RESUMABLE, Resumer
 from fabric.worker.resume.token_ids import TokenIdLog
 
-_CHAT_ROUTES = (routes.CHAT, routes.COMPLETIONS)
-_DESCRIPTION_SHARED_FOR = 0.25  # by the jobs that one failover brings
+_DESCRIPTION_MAX_AGE = 0.25  # seconds, so that the jobs which one failover brings share one description
 _OTHER_WEIGHTS = AttemptResult(
     "interrupted",
     "The answer broke off, and no engine with the same weights could take it. "
@@ -76,14 +75,14 @@ class Engine:
         self._weights = weights
         self._paired = False
         self._probes: dict[str, tuple[object, ModelProbes]] = {}
-        self._missing_routes: dict[str, int] = {}  # as of which restart
+        self._missing_routes: dict[str, int] = {}  # each with `Discovery.restarts` when it was found missing
         self._resuming = asyncio.Lock()
 
     async def describe(self) -> Description:
         """Raises EngineError if the engine is down, is loading, or refuses our headers."""
         description = await self._discovery.describe()
-        for model in [name for name in self._probes if description.provider.checks_model_name]:
-            if not find_model(model, description.models):
+        if description.provider.checks_model_name:
+            for model in [name for name in self._probes if not find_model(name, description.models)]:
                 del self._probes[model]
         return description
 
@@ -108,7 +107,7 @@ class Engine:
 
     def continuation(self, model: str) -> dict[str, Continuation]:
         """By route, whether the model continues partial text, as far as is known."""
-        return {route: self._probes_of(model).known(route) for route in _CHAT_ROUTES}
+        return {route: self._probes_of(model).known(route) for route in routes.WITH_CHOICES}
 
     def resumes(self, model: str) -> dict[str, ResumeSupport]:
         """What else it can resume, as far as is known."""
@@ -124,9 +123,8 @@ class Engine:
 
     async def run(self, call: EngineCall, sink: Sink) -> AttemptResult:
         """One attempt. Cancelling it closes the connection, which stops the engine."""
-        request, description = call.request, self._discovery.description
-        name = description.model(call.engine_model).request_name or call.engine_model
-        body = description.provider.request_body(request.route, with_model(request, name, call.name))
+        request, name = call.request, self._request_name(call.engine_model)
+        body = self._client.provider.request_body(request.route, with_model(request, name, call.name))
         if body is not request.body:
             call = replace(call, request=replace(request, body=body))
         if (
@@ -158,27 +156,24 @@ class Engine:
         weights = description.model(model).weights
         version = description.provider, weights, self._discovery.restarts
         if model not in self._probes or self._probes[model][0] != version:
-            self._probes[model] = (
-                version,
-                self._new_probes(model, self._mode, identified=bool(weights), paired=self._paired),
-            )
+            probes = self._new_probes(model, self._mode, identified=bool(weights), paired=self._paired)
+            self._probes[model] = version, probes
         return self._probes[model][1]
 
     def _new_probes(
         self, model: str, mode: ContinuationMode, *, identified: bool, paired: bool
     ) -> ModelProbes:
-        return ModelProbes(
-            ModelQueries(self._client, self._discovery.description.model(model).request_name or model),
-            mode,
-            identified=identified,
-            paired=paired,
-        )
+        queries = ModelQueries(self._client, self._request_name(model))
+        return ModelProbes(queries, mode, identified=identified, paired=paired)
+
+    def _request_name(self, model: str) -> str:
+        return self._discovery.description.model(model).request_name or model
 
     async def _start(self, call: EngineCall, sink: Sink) -> AttemptResult:
         request = call.request
         if self._discovery.stale:
             with contextlib.suppress(EngineError):  # the call itself will show what is wrong
-                await self._discovery.describe(_DESCRIPTION_SHARED_FOR)
+                await self._discovery.describe(_DESCRIPTION_MAX_AGE)
         if request.streamed:
             sink.model = self.identity(call.engine_model)
         translation = None if self._client.provider is SERVICE else api_for(request.route).translation
@@ -198,7 +193,7 @@ class Engine:
         request, route = call.request, call.request.route
         output = OutputBuffer(sink, streamed=request.streamed and not call.prefills)
         progress, hold, ids, asks_usage, asks_ids = None, HoldPolicy(call.hold), None, None, None
-        if request.streamed and route in _CHAT_ROUTES:
+        if request.streamed and route in routes.WITH_CHOICES:
             params, probes = RequestParams.read(route, request.body), self._probes_for(call)
             progress = ChatProgress(params, request.body)
             if call.hold:
@@ -213,7 +208,7 @@ class Engine:
             output.head, events = head, sse.is_stream(head.content_type)
             if call.prefills:
                 return PrefillReader(output)
-            if events and route in _CHAT_ROUTES:
+            if events and route in routes.WITH_CHOICES:
                 so_far = progress or ChatProgress(RequestParams.read(route, request.body), request.body)
                 return ChatStreamReader(
                     output, so_far, hold=hold, token_ids=ids, hides_usage=bool(asks_usage)
@@ -274,7 +269,7 @@ class Engine:
     async def _resume(self, call: EngineCall, sink: Sink) -> AttemptResult:
         if self._discovery.described:
             try:
-                await self._discovery.describe(_DESCRIPTION_SHARED_FOR)
+                await self._discovery.describe(_DESCRIPTION_MAX_AGE)
             except EngineError as error:
                 return AttemptResult("unreachable", str(error))
         route, earlier, own = call.request.route, call.delivered.model, self.identity(call.engine_model)
@@ -283,20 +278,16 @@ class Engine:
         resumer = Resumer(self._client, self._probes_for(call), call, sink, self._resuming)
         if translation := api_for(route).translation:
             return await resumer.resume_typed(translation)
-        if route in _CHAT_ROUTES:
+        if route in routes.WITH_CHOICES:
             return await resumer.resume_chat(
                 same_tokenizer=earlier is not None and earlier.tokenizer == own.tokenizer
             )
-        return NO_WAY_ON
+        return NOT_RESUMABLE
 
     def _probes_for(self, call: EngineCall) -> ModelProbes:
         if call.leg:  # both legs must build the same prompt, so both go by the decode worker's setting
-            return self._new_probes(
-                call.engine_model,
-                call.leg.decode.get("continuation", self._mode),
-                identified=False,
-                paired=True,
-            )
+            mode = call.leg.decode.get("continuation", self._mode)
+            return self._new_probes(call.engine_model, mode, identified=False, paired=True)
         return self._probes_of(call.engine_model)
 
 

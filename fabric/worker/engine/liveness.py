@@ -28,7 +28,7 @@ class Liveness:
         self._client = client
         self._next_deep_check = 0.0
         self._frozen = False
-        self._cannot_sleep: int | None = None  # as of which restart
+        self._cannot_sleep: int | None = None  # `Discovery.restarts` when it was found to lack a sleep mode
 
     @property
     def last_work(self) -> float:

@@ -18,8 +18,8 @@ class TranslatingSink(LocalSink):
     def write(
         self, data: bytes, resume: Resume, tokens: int, needs: Needs = (), token_ids: bytes = b""
     ) -> None:
-        for _, event in sse.split(data):
-            if chunk := loads_object(sse.payload(event) or b""):
+        for payload in sse.payloads(data):
+            if chunk := loads_object(payload):
                 self._writer.add_translated(self._writer.stream.translate(chunk))
 
 

@@ -43,7 +43,7 @@ class TypedWriter:
     ) -> None:
         self.stream = translation.stream(request)
         self.tokens = 0
-        """One for each delta."""
+        """Output tokens so far, counted as one for each delta."""
         self._output, self._translation, self._request = output, translation, request
         self._holds_calls, self._holding = hold is not False, hold is True
         self._begun: set[EventKind] = set()
@@ -104,7 +104,7 @@ class TypedWriter:
         return self.finish()
 
     def _waits(self, kind: EventKind) -> bool:
-        """Whether an event that is no delta waits for one. Once nothing can be resumed, nothing is gained."""
+        """Whether an event that is no delta is held until the next one, which only helps a later resume."""
         return kind in ("structure", "ping") and (self.stream.resumable or not self._output.written)
 
     @functools.cached_property

@@ -105,7 +105,7 @@ class UnaryReader(_CollectingReader):
         if route not in routes.JSON_REPLIES or binary_vectors:
             return None
         reply = _summary(body, content_type)
-        if route in (routes.CHAT, routes.COMPLETIONS):
+        if route in routes.WITH_CHOICES:
             if not reply.choices or not all(choice.finish_reason for choice in reply.choices):
                 raise faults.failure("The engine's reply has no finish reason")
         elif route == routes.EMBEDDINGS and not _has_vectors(reply.data):

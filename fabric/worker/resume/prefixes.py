@@ -5,6 +5,7 @@ from typing import NamedTuple
 from msgspec import Struct
 
 from fabric.protocol.json import Json
+from fabric.protocol.request import reasoning_fields
 
 
 class PrefixStyle(Struct, frozen=True):
@@ -56,8 +57,8 @@ def continuing(messages: list[Json], style: PrefixStyle, field: str | bool = Tru
 
 
 def assistant(text: str, reasoning: str = "") -> Json:
-    """Templates read reasoning under either name. The last key holds the text that is to be continued."""
-    reasons = {"reasoning": reasoning, "reasoning_content": reasoning} if reasoning else {}
+    """A partial answer as a message. Its last key holds the text that is to be continued."""
+    reasons = reasoning_fields(reasoning) if reasoning else {}
     return (
         {"role": "assistant", **reasons, "content": text}
         if text

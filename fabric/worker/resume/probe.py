@@ -26,7 +26,7 @@ _PREFIX = "The quick brown fox jumps over the hippopot"
 _THINKING = {"chat_template_kwargs": {"enable_thinking": True, "thinking": True}}
 _FRESH_FOR = 60.0
 """For a model whose weights the engine does not tell: it can be replaced unnoticed, under the same name."""
-_REST_AFTER_FAILURE = 60.0
+_BACKOFF_AFTER_FAILURE = 60.0
 
 
 class ReasoningStyle(NamedTuple):
@@ -49,7 +49,7 @@ class ModelProbes:
     ) -> None:
         self.queries, self._identified = queries, identified
         self._locks: dict[str, asyncio.Lock] = {}
-        self._rest_until = 0.0
+        self._retry_at = 0.0
         fixed: dict[str, object] = {}
         if (extends := queries.provider.extends_prompt) is not None:
             fixed[routes.COMPLETIONS] = PrefixStyle() if extends else None
@@ -58,7 +58,7 @@ class ModelProbes:
         elif paired:
             fixed[routes.CHAT] = PrefixStyle()
         if mode != "auto":
-            fixed = dict.fromkeys((routes.CHAT, routes.COMPLETIONS), PrefixStyle() if mode == "on" else None)
+            fixed = dict.fromkeys(routes.WITH_CHOICES, PrefixStyle() if mode == "on" else None)
         if paired:
             fixed["trims"] = None
         if paired or mode != "auto" or queries.provider is SERVICE:
@@ -68,8 +68,8 @@ class ModelProbes:
     @property
     def settled(self) -> bool:
         """Whether `settle` has nothing to do for now."""
-        probes = {routes.CHAT, routes.COMPLETIONS, "token_ids", "reasoning", "keeps_grammar"}
-        return probes <= self._found.keys() or monotonic() < self._rest_until
+        probes = {*routes.WITH_CHOICES, "token_ids", "reasoning", "keeps_grammar"}
+        return probes <= self._found.keys() or monotonic() < self._retry_at
 
     def known(self, probe: str) -> Continuation:
         return "unknown" if probe not in self._found else "yes" if self._found[probe][0] else "no"
@@ -88,16 +88,16 @@ class ModelProbes:
         return {"text": text, "reasoning": reasoning, "json": json, "media": media, "token_ids": ids}
 
     async def settle(self) -> None:
-        """Runs the probes ahead of need. A model that fails them, as an embedder may, gets a rest."""
+        """Runs the probes ahead of need. If the model fails them, as an embedder may, this backs off."""
         try:
-            for route in (routes.CHAT, routes.COMPLETIONS):
+            for route in routes.WITH_CHOICES:
                 await self.prefix_style(route)
             await self.takes_token_ids()
             await self.reasoning_style()
             await self.keeps_grammar()
         except QueryFailed as failure:
-            if failure.result.kind in ("failed", "denied"):
-                self._rest_until = monotonic() + _REST_AFTER_FAILURE
+            if failure.result.kind == "failed":
+                self._retry_at = monotonic() + _BACKOFF_AFTER_FAILURE
 
     async def prefix_style(self, route: str) -> PrefixStyle | None:
         """None if the model does not continue partial text on this route."""

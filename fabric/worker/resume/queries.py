@@ -58,8 +58,8 @@ class ModelQueries:
             return None
         body, result = reply
         answer = ChatAccumulator()
-        for _, event in sse.split(body):
-            answer.add(sse.payload(event))
+        for payload in sse.payloads(body):
+            answer.add(payload)
         return ReplyStart(answer.text, answer.reasoning, result.input_tokens, token_ids.prompt_ids(body))
 
     async def prompt_ids(self, route: str, request: Json) -> list[int] | None:
@@ -88,7 +88,7 @@ class ModelQueries:
         return (ids and await self.detokenize(ids[-_LAST_TOKENS:])) or ""
 
     async def _tokens(self, request: Json) -> list[int] | None:
-        ids = (await self._document("/tokenize", request)).get("tokens")
+        ids = (await self._document(routes.TOKENIZE, request)).get("tokens")
         return ids if isinstance(ids, list) and all(type(token) is int for token in ids) else None
 
     async def _document(self, route: str, request: Json) -> Json:

@@ -30,7 +30,7 @@ from fabric.worker.resume.progress import ChatProgress, text_offsets
 from fabric.worker.resume.stitch import PartialAnswer, ReplayTracks, Stitcher
 from fabric.worker.resume.token_ids import TokenIdLog, stored_ids
 
-NO_WAY_ON = AttemptResult(
+NOT_RESUMABLE = AttemptResult(
     "interrupted", "The answer broke off, and what was delivered can be neither continued nor replayed here"
 )
 _INVALID_JSON = AttemptResult(
@@ -50,7 +50,7 @@ class Resumer:
         self._client, self._probes, self._call, self._sink, self._cpu = client, probes, call, sink, cpu
         self._request = call.request
         self._delivered = call.delivered
-        """What the chat stream has had. That is nothing if the reader gets a translation of it."""
+        """The chat events that the reader has had: none, if it reads Responses or Messages."""
         self._output = OutputBuffer(sink, streamed=False)
         self._restored: ChatProgress | None = None
 
@@ -69,7 +69,7 @@ class Resumer:
             reasoning_fields=progress.reasoning_fields,
             text_offset=first_offset[0] + len(text) if first_offset else None,
         )
-        result = await self._continue(partial, progress) if progress.continuable else NO_WAY_ON
+        result = await self._continue(partial, progress) if progress.continuable else NOT_RESUMABLE
         if not (self._may_try_another(result) and progress.repeatable):
             return _as_interruption(result)
         tracks = ReplayTracks()
@@ -92,7 +92,7 @@ class Resumer:
         except Untranslatable as error:
             return AttemptResult("interrupted", f"The answer broke off, and cannot be resumed: {error}")
         if not writer.stream.resumable:
-            return NO_WAY_ON
+            return NOT_RESUMABLE
 
         writer.stream.completes_at_limit = self._client.provider.completes_at_limit
         self._request, self._delivered = replace(self._request, route=routes.CHAT, body=body), Delivered()
@@ -102,7 +102,7 @@ class Resumer:
         )
         progress = await self._restore()
         progress.open, progress.tokens = {0}, partial.tokens
-        result = await self._continue(partial, progress) if writer.needs() else NO_WAY_ON
+        result = await self._continue(partial, progress) if writer.needs() else NOT_RESUMABLE
         if self._may_try_another(result) and progress.repeatable:
             tracks = ReplayTracks()
             tracks.add({"choices": [{"delta": {"reasoning": partial.reasoning, "content": partial.text}}]})
@@ -110,7 +110,7 @@ class Resumer:
         return writer.finish_translation() if result.kind == "done" else _as_interruption(result)
 
     async def _continue(self, partial: PartialAnswer, progress: ChatProgress) -> AttemptResult:
-        request, result = loads_object(self._request.body), NO_WAY_ON
+        request, result = loads_object(self._request.body), NOT_RESUMABLE
         continuations = Continuations(request, progress.params, partial, self._probes)
         if continuations.at_limit:
             return self._finish(progress)
@@ -203,7 +203,7 @@ class Resumer:
 
     def _may_try_another(self, result: AttemptResult) -> bool:
         """Whether the engine refused or ignored this way. Half a pair cannot change course alone."""
-        if result is NO_WAY_ON:
+        if result is NOT_RESUMABLE:
             return True
         return (result.kind == "interrupted" or _is_refusal(result)) and not (
             self._output.written or self._call.leg
@@ -216,10 +216,8 @@ class Resumer:
 
     async def _read_progress(self) -> ChatProgress:
         request, checkpoints = self._request, self._delivered.checkpoints
-        progress, in_checkpoints = (
-            ChatProgress(RequestParams.read(request.route, request.body), request.body),
-            bool(checkpoints),
-        )
+        progress = ChatProgress(RequestParams.read(request.route, request.body), request.body)
+        in_checkpoints = bool(checkpoints)
 
         def leave_checkpoints() -> None:
             progress.checkpoint()
@@ -236,7 +234,7 @@ class Resumer:
         return progress
 
     async def _events(self, delivered: Delivered) -> AsyncIterator[tuple[bool, bytes]]:
-        """The payload of each delivered event, after whether it is a checkpoint's. Lets other tasks run."""
+        """Each delivered event, as whether it is from a checkpoint and its payload. Lets other tasks run."""
         async with self._cpu:
             for count, event in enumerate(_payloads(delivered)):
                 if count % _EVENTS_PER_TURN == 0:
@@ -247,9 +245,8 @@ class Resumer:
 def _payloads(delivered: Delivered) -> Iterator[tuple[bool, bytes]]:
     compact = "".join(checkpoint.events for checkpoint in delivered.checkpoints).encode()
     for checkpointed, events in ((True, compact), (False, delivered.tail)):
-        for _, event in sse.split(events):
-            if payload := sse.payload(event):
-                yield checkpointed, payload
+        for payload in sse.payloads(events):
+            yield checkpointed, payload
 
 
 def _follow(progress: ChatProgress, payload: bytes) -> None:
@@ -269,7 +266,10 @@ def _is_refusal(result: AttemptResult) -> bool:
 
 
 def _as_interruption(result: AttemptResult) -> AttemptResult:
-    """The request that the engine refused was the worker's own, so that is not the caller's error."""
+    """The request that the engine refused was the worker's own, so that is not the caller's error.
+
+    The engine's own message is left out, since it may quote the prompt and this reason is logged.
+    """
     if _is_refusal(result):
         return AttemptResult(
             "interrupted", f"The answer broke off, and could not be resumed. {result.reason}"

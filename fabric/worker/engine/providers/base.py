@@ -32,6 +32,8 @@ class Provider:
     assumed_slots: ClassVar[int] = 8
     health_timeout: ClassVar[float] = TIMEOUT
     swaps_models: ClassVar[bool] = False
+    preloads_models: ClassVar[bool] = False
+    """Whether every model that it lists is in memory."""
     buffers_tool_calls: ClassVar[bool] = False
     """Whether it sends nothing while it writes a tool call."""
     checks_model_name: ClassVar[bool] = True
@@ -69,7 +71,7 @@ class Provider:
 
     async def models(self, pages: Pages, listed: dict[str, Json]) -> dict[str, ModelInfo]:
         """What is known of each model, given its entry in /v1/models."""
-        return {name: listed_model(entry, loaded=False) for name, entry in listed.items()}
+        return {name: listed_model(entry, loaded=self.preloads_models) for name, entry in listed.items()}
 
     async def is_healthy(self, pages: Pages) -> bool:
         status = (await pages.get("/health", self.health_timeout)).status
@@ -78,7 +80,7 @@ class Provider:
         return status in (200, 429)  # a rate limit is no sickness, and jobs heed its Retry-After
 
     def request_body(self, route: str, body: bytes) -> bytes:
-        """A request's body, with whatever this engine would ignore put in words that it obeys."""
+        """A request's body, with any field that this engine would ignore renamed to one that it reads."""
         return body
 
     async def is_asleep(self, pages: Pages) -> bool | None:

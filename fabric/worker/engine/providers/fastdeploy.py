@@ -9,11 +9,10 @@ from msgspec import Meta, field
 from fabric.errors import InvalidRequest
 from fabric.fleet import Role
 from fabric.protocol.body import edit
-from fabric.protocol.json import Json
 from fabric.worker.engine.address import is_loopback
 from fabric.worker.engine.pages import Pages
 from fabric.worker.engine.pairing import Leg, Pairing, Peer, Port, read_peer
-from fabric.worker.engine.providers.base import ModelInfo, Provider, listed_model
+from fabric.worker.engine.providers.base import Provider
 
 
 class _FastDeployPeer(Peer, kw_only=True):
@@ -23,14 +22,16 @@ class _FastDeployPeer(Peer, kw_only=True):
     transfer_protocol: list[Literal["ipc", "rdma"]] = field(default_factory=list)
     tp_size: Annotated[int, Meta(ge=0)] = 0
 
+    def __post_init__(self) -> None:
+        self.tp_size = self.tp_size or len(self.device_ids)
+        self.transfer_protocol = self.transfer_protocol or (["ipc", "rdma"] if self.rdma_ports else ["ipc"])
+
 
 class FastDeploy(Provider):
     name = owned_by = "fastdeploy"
+    preloads_models = True
     abort_reasons = ("recover_stop", "pd_reschedule")
     extends_prompt = True
-
-    async def models(self, pages: Pages, listed: dict[str, Json]) -> dict[str, ModelInfo]:
-        return {name: listed_model(entry, loaded=True) for name, entry in listed.items()}
 
     async def is_healthy(self, pages: Pages) -> bool:
         return (await pages.get("/health")).status == 200  # 404 is one of its ways to say "unhealthy"
@@ -38,19 +39,14 @@ class FastDeploy(Provider):
     async def pairing(self, pages: Pages, role: Role, overrides: Mapping[str, str]) -> Pairing:
         """It tells its ports and devices only to its own router, so they come from `--peer`."""
         peer = read_peer(_FastDeployPeer, {"host": pages.address.host}, overrides)
-        tags = _tags(peer, role)
-        return Pairing.of(self.name, peer, tags)
+        return Pairing.of(self.name, peer, _tags(peer, role))
 
     def leg_request(self, leg: Leg, route: str, body: bytes) -> tuple[bytes, dict[str, str]]:
-        return edit(
-            body, {"request_id": str(leg.request_id), "disaggregate_info": _disaggregate_info(leg)}
-        ), {}
+        handshake = {"request_id": str(leg.request_id), "disaggregate_info": _disaggregate_info(leg)}
+        return edit(body, handshake), {}
 
 
 def _tags(peer: _FastDeployPeer, role: Role) -> list[str]:
-    """Also fills in the peer's fields that follow from its others."""
-    peer.tp_size = peer.tp_size or len(peer.device_ids)
-    peer.transfer_protocol = peer.transfer_protocol or (["ipc", "rdma"] if peer.rdma_ports else ["ipc"])
     # A loopback address means nothing on another machine.
     here = f"@{socket.gethostname()}" if is_loopback(peer.host) else ""
     tags = []

@@ -45,7 +45,7 @@ class LlamaCppRouter(LlamaCpp):
 
 
 async def _props(pages: Pages) -> Json:
-    """It lists its models with no key, so a wrong one shows first here. A proxy's own 401 shows nothing."""
+    """/v1/models needs no key, so a wrong one shows first here. A 401 in another shape is a proxy's."""
     status, body = await pages.get("/props")
     document = loads_object(body)
     if as_object(document.get("error")).get("type") == "authentication_error":

@@ -2,12 +2,13 @@
 
 from fabric.protocol.json import Json
 from fabric.worker.engine.pages import Pages
-from fabric.worker.engine.providers.base import ModelInfo, Provider, listed_model
+from fabric.worker.engine.providers.base import Provider
 
 
 class Tgi(Provider):
     name = "tgi"
     health_timeout = 25.0  # after a failure, its health check runs a forward pass
+    preloads_models = True
     extends_prompt = True
     continues_unasked = True
 
@@ -16,6 +17,3 @@ class Tgi(Provider):
 
     async def slots(self, pages: Pages) -> object:
         return (await pages.document("/info")).get("max_concurrent_requests")
-
-    async def models(self, pages: Pages, listed: dict[str, Json]) -> dict[str, ModelInfo]:
-        return {name: listed_model(entry, loaded=True) for name, entry in listed.items()}

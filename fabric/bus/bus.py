@@ -36,7 +36,7 @@ class Bus:
     async def announce(self, number: int) -> None:
         """Lists a shard in shard 0, where clients look for the others."""
         first = self.shard(0)
-        await first.pool.call("SADD", f"{first.prefix}shards", number)
+        await first.pool.call("SADD", first.key("shards"), number)
 
     async def aclose(self) -> None:
         for pool in self._pools.values():

@@ -29,14 +29,14 @@ async def round_trip(shard: Shard) -> float:
     times = []
     for _ in range(3):
         began = time.perf_counter()
-        await shard.pool.call("EXISTS", f"{shard.prefix}shard")
+        await shard.pool.call("EXISTS", shard.key("shard"))
         times.append(time.perf_counter() - began)
     return min(times)
 
 
 async def check_pubsub(shard: Shard) -> None:
     """Raises unless sharded Pub/Sub counts a subscriber and delivers to it."""
-    pool, channel = shard.pool, f"{shard.prefix}inbox:doctor-{secrets.token_hex(8)}"
+    pool, channel = shard.pool, shard.key("inbox_channel", f"doctor-{secrets.token_hex(8)}")
     replies = asyncio.Queue[object]()
 
     def receive(reply: object) -> bool:

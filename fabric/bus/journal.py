@@ -12,7 +12,7 @@ from fabric.bus.schema.messages import JOURNAL_DELTA, JOURNAL_RECORD
 MAX_RECORD = 32 << 10
 """The most output in one record."""
 
-_MAX_MIDDLE = 24  # a longer one may share more with the write before it than the known ends
+_MAX_MIDDLE = 24  # bytes between the known prefix and suffix; with more, those two are worked out again
 _number, _delta = int.from_bytes, JOURNAL_DELTA.pack
 
 
@@ -47,7 +47,7 @@ class Recorder:
 
 
 def _differing(write: bytes, previous: bytes) -> tuple[int, int]:
-    """Where in `write` the part starts and ends that is between what the two have in common."""
+    """The start and end of the part of `write` that lies between the prefix and suffix that the two share."""
     # As big numbers, two strings' XOR has a leading zero byte for each byte that they have in common.
     shorter = min(len(write), len(previous))
     start = shorter - ((_number(write[:shorter]) ^ _number(previous[:shorter])).bit_length() + 7) // 8

@@ -11,7 +11,6 @@ from typing import Any
 from fabric.bus import connection as connections
 from fabric.bus.address import Address, Node
 from fabric.bus.connection import Argument, ErrorReply, RedisConnection, pack, pack_large
-from fabric.bus.errors import BusRefused as BusRefused
 from fabric.bus.errors import RateLimitedLog, ScriptError, TooFewReplicas, permanent_error, unavailable
 from fabric.bus.keys import slot_of
 from fabric.bus.scripts import Script
@@ -28,7 +27,7 @@ _DOWNLOAD_CHUNK = 1 << 20
 # The end of an upload waits in the buffers of kernels and proxies, where its progress cannot be seen.
 _BUFFERED_BYTES, _SLOWEST_RATE = 8 << 20, 1 << 20
 _REPLICA_WAIT_MS = 2000
-_SENTINEL_ANSWER_TTL = 1.5  # a subscription asks more often, so only a pool without one waits for them
+_SENTINEL_ANSWER_TTL = 1.5  # a subscription asks more often, so calls wait for an answer only without one
 
 
 class _Bulkhead:

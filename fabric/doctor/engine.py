@@ -39,10 +39,10 @@ async def check(engine: Engine, model: str | None) -> AsyncIterator[Finding]:
             "warn", f"It does not tell how many requests it runs at once, {assumed}. Set --capacity."
         )
 
-    if model and not find_model(model, description.models):
-        yield Finding("fail", f"It does not list the model {model}. Load it, or check the name.")
+    if model and (listed := find_model(model, description.models)):
+        yield await _resumption(engine, listed)
     elif model:
-        yield await _resumption(engine, find_model(model, description.models) or model)
+        yield Finding("fail", f"It does not list the model {model}. Load it, or check the name.")
     elif loaded := [name for name, info in description.models.items() if info.loaded]:
         for name in loaded:
             yield await _resumption(engine, name)

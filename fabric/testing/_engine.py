@@ -26,10 +26,10 @@ class _InThread:
             self._portal.call(self._server.listen)
             self._stack: contextlib.ExitStack | None = stack.pop_all()
 
-    def send(self, order: str, details: object) -> object:
+    def send(self, action: str, details: object) -> object:
         if self._stack is None:  # a dead engine can still be asked what it saw
-            return self._server.obey(order, msgspec.to_builtins(details))
-        return self._portal.call(self._server.obey, order, msgspec.to_builtins(details))
+            return self._server.control(action, msgspec.to_builtins(details))
+        return self._portal.call(self._server.control, action, msgspec.to_builtins(details))
 
     def kill(self) -> None:
         if self._stack:
@@ -39,7 +39,7 @@ class _InThread:
             self._stack = None
 
 
-class _InProcess:
+class _InSubprocess:
     def __init__(self, settings: Settings) -> None:
         command = [sys.executable, "-m", "fabric.testing", "--tethered"]
         for name, value in msgspec.structs.asdict(settings).items():
@@ -53,10 +53,10 @@ class _InProcess:
             self.kill()
             raise InvalidRequest("Simulated engine: it did not start; its standard error says why")
 
-    def send(self, order: str, details: object) -> object:
+    def send(self, action: str, details: object) -> object:
         with contextlib.closing(http.client.HTTPConnection(self._address, timeout=60)) as connection:
             try:
-                connection.request("POST", CONTROL + order, msgspec.json.encode(details))
+                connection.request("POST", CONTROL + action, msgspec.json.encode(details))
                 return msgspec.json.decode(connection.getresponse().read())
             except OSError as error:
                 raise EngineError(f"Simulated engine: its process does not answer: {error}") from None
@@ -76,8 +76,8 @@ class SimulatedEngine:
 
     def __init__(self, *, process: bool = False, **settings: Any) -> None:
         self.settings = checked(settings, Settings)
-        self._place = _InProcess if process else _InThread
-        self._host: _InThread | _InProcess | None = None
+        self._host_type = _InSubprocess if process else _InThread
+        self._host: _InThread | _InSubprocess | None = None
 
     def __enter__(self) -> Self:
         self.start()
@@ -98,7 +98,7 @@ class SimulatedEngine:
     def start(self) -> None:
         """Starts it afresh, on the same port as before: no counts, no faults, an empty cache."""
         self.kill()
-        self._host = self._place(self.settings)
+        self._host = self._host_type(self.settings)
         self.configure()
 
     def kill(self) -> None:
@@ -173,7 +173,7 @@ class SimulatedEngine:
         """The last thousand POST requests, oldest first, without continuation probes."""
         return msgspec.convert(self._send("requests", {}), list[Received])
 
-    def _send(self, order: str, details: object) -> object:
+    def _send(self, action: str, details: object) -> object:
         if not self._host:
             raise InvalidRequest("Simulated engine: start it first, or use it in a `with` block")
-        return self._host.send(order, details)
+        return self._host.send(action, details)

@@ -35,7 +35,7 @@ class _Room:
 class Handshakes:
     def __init__(self) -> None:
         self._rooms: dict[str, _Room] = {}
-        self._visits: set[asyncio.Task[None]] = set()
+        self._transfers: set[asyncio.Task[None]] = set()
 
     def leg(self, engine: Settings, request: Received, reply: GeneratedReply) -> Transfer | None:
         """Checks the request, and returns this engine's half of the transfer."""
@@ -90,11 +90,11 @@ class Handshakes:
         except TimeoutError:
             raise ErrorStatus("no decode leg came", 500) from None
 
-    def welcome(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+    def accept(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         """Takes a decode engine's connection to the link port."""
-        visit = asyncio.create_task(self._hand_over(reader, writer))
-        self._visits.add(visit)
-        visit.add_done_callback(self._visits.discard)
+        transfer = asyncio.create_task(self._hand_over(reader, writer))
+        self._transfers.add(transfer)
+        transfer.add_done_callback(self._transfers.discard)
 
     async def _hand_over(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         with contextlib.closing(writer), contextlib.suppress(OSError, ValueError):
@@ -110,8 +110,8 @@ class Handshakes:
                 writer.write(b"ok\n")
 
     def close(self) -> None:
-        for visit in self._visits:
-            visit.cancel()
+        for transfer in self._transfers:
+            transfer.cancel()
 
 
 async def _pull(host: object, port: int, room: str, content: str) -> None:

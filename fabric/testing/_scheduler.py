@@ -205,9 +205,9 @@ class Scheduler:
         if data:
             generation.connection.write(data)
         if generation.written == stop and fault:
-            self._strike(generation, fault)
+            self._apply_fault(generation, fault)
 
-    def _strike(self, generation: Generation, fault: Fault) -> None:
+    def _apply_fault(self, generation: Generation, fault: Fault) -> None:
         connection = generation.connection
         match fault.kind:
             case "hold":

@@ -1,4 +1,4 @@
-"""The simulated engine itself: it routes requests, and takes a test's orders."""
+"""The simulated engine itself: it routes requests, and takes a test's commands."""
 
 import asyncio
 import functools
@@ -39,7 +39,7 @@ class SimulatedServer:
         self._connections: set[Connection] = set()
         self._received: deque[Received] = deque(maxlen=_REMEMBERED)
         self._faults: list[Fault] = []
-        self._scripts: list[ReplyRule] = []
+        self._reply_rules: list[ReplyRule] = []
 
     @property
     def settings(self) -> Settings:
@@ -51,7 +51,7 @@ class SimulatedServer:
         try:
             self._listening("port", await loop.create_server(connect, HOST, engine.port, backlog=4096))
             if engine.role != "mixed":
-                link = await asyncio.start_server(self._handshakes.welcome, HOST, engine.link_port)
+                link = await asyncio.start_server(self._handshakes.accept, HOST, engine.link_port)
                 self._listening("link_port", link)
         except OSError as error:
             self.die()
@@ -78,8 +78,8 @@ class SimulatedServer:
             connection.close()
         self.dead.set()
 
-    def obey(self, order: str, details: dict[str, Any]) -> object:
-        match order:
+    def control(self, action: str, details: dict[str, Any]) -> object:
+        match action:
             case "configure":
                 self._scheduler.settings = self.settings.changed(details)
                 self._scheduler.admit()
@@ -87,27 +87,27 @@ class SimulatedServer:
             case "inject":
                 self._faults.append(checked(details, Fault))
             case "reply":
-                self._scripts.append(checked(details, ReplyRule))
+                self._reply_rules.append(checked(details, ReplyRule))
             case "release":
                 if not (tokens := details.get("tokens")):
                     self._faults = [fault for fault in self._faults if fault.kind != "hold"]
                 self._scheduler.release(tokens)
             case "clear":
                 self._faults.clear()
-                self._scripts.clear()
+                self._reply_rules.clear()
             case "stats":
                 return self._scheduler.stats()
             case "requests":
                 return list(self._received)
             case _:
-                raise InvalidRequest(f"Simulated engine: no order is called {order!r}")
+                raise InvalidRequest(f"Simulated engine: no action is called {action!r}")
         return None
 
     def _handle(self, request: Received, connection: Connection) -> None:
         try:
             if request.route.startswith(CONTROL):
                 connection.reply(
-                    self.obey(request.route.removeprefix(CONTROL), _api.json_object(request.body or b"{}"))
+                    self.control(request.route.removeprefix(CONTROL), _api.json_object(request.body or b"{}"))
                 )
             elif request.method == "POST":
                 self._post(request, connection)
@@ -129,7 +129,7 @@ class SimulatedServer:
     def _get(self, request: Received, connection: Connection) -> None:
         self._scheduler.counts.checks += 1
         self._authorize(request)
-        if script := _take(self._scripts, request):
+        if script := _take(self._reply_rules, request):
             connection.begin(script.status, script.content_type)
             connection.write(b"".join(script.pieces), last=True)
             return
@@ -150,7 +150,7 @@ class SimulatedServer:
             return
         if request.route in TOKENIZER_ROUTES:
             counts.tokenizations += 1
-            if not any(rule.route == request.route for rule in (*self._faults, *self._scripts)):
+            if not any(rule.route == request.route for rule in (*self._faults, *self._reply_rules)):
                 _send_at_once(self._reply_to(request)[0], connection)
                 return
         else:
@@ -162,7 +162,7 @@ class SimulatedServer:
             error = _api.error_body(request.route, INJECTED, fault.status)
             refuse = functools.partial(connection.reply, error, fault.status, fault.retry_after)
             asyncio.get_running_loop().call_later(fault.delay, refuse)
-        elif script := _take(self._scripts, request):
+        elif script := _take(self._reply_rules, request):
             scripted = FixedReply(script.pieces, script.content_type, script.status)
             self._scheduler.add(Generation(connection, scripted, fault))
         else:

@@ -186,6 +186,7 @@ async def test_a_retired_shard_is_unlisted(stage, redis):
     redis.delete(in_use.key("models"))
 
 
+@pytest.mark.filterwarnings("ignore:No worker has served")
 async def test_a_repair_leaves_a_queued_tenant_its_weight(stage, redis):
     await Operator(stage.session, "test").update("tenants", "large", {"weight": 4})
     await stage.session.models()

@@ -22,7 +22,8 @@ local Worker, Profile, tokenizes = import 'workers'
 local Lifecycle = {}
 local RANK_WIDTH = 13 -- a job's `preemption_rank` is this many digits followed by its id
 
--- The Redis server. Its id changes with a restart or a failover, either of which may have lost writes. The sweep updates it.
+-- The Redis server. Its id changes with a restart or a failover, either of which may have lost writes.
+-- The sweep updates it.
 local Server = { id = string.sub(replication_id or '', 1, 8) }
 
 -- Files a worker in the shard's index under the lowest priority of its preemptible jobs.

@@ -169,6 +169,12 @@ class ApiKeys:
     async def all(self) -> list[ApiKey]:
         return sorted((await self.table()).keys.values(), key=lambda key: key.name)
 
+    async def named(self, name: str) -> ApiKey | None:
+        try:
+            return _decode((await self._named(name))[1])
+        except InvalidRequest:
+            return None
+
     async def find(self, secret: str) -> Lookup:
         its_digest = digest(secret)
         salt, record, replaced = await self._get("salt", f"key:{its_digest}", f"previous:{its_digest}")

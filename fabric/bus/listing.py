@@ -2,7 +2,8 @@
 
 import heapq
 import itertools
-from collections.abc import AsyncIterator, Callable, Sequence
+import math
+from collections.abc import AsyncIterator, Callable
 from typing import NamedTuple
 
 import msgspec
@@ -11,21 +12,21 @@ from fabric.bus import hashes, producer
 from fabric.bus.batcher import MAX_ITEMS
 from fabric.bus.producer import Record
 from fabric.bus.schema.records import LaneRecord
-from fabric.bus.scripts import Script
 from fabric.bus.shard import Shard
-
-_READ_LANES = Script("read_lanes")
 
 LaneFilter = Callable[[str, str], bool]
 """Whether the jobs of this model and tenant are wanted."""
 
 
-class _Page(NamedTuple):
-    """Up to `size` entries of a lane's stream, from the id `end` backwards."""
+class _Next(NamedTuple):
+    """A job, or the rest of a lane. The one with the latest entry sorts first."""
 
-    lane: str
-    end: str
-    size: int
+    order: tuple[float, ...]
+    job: str = ""
+    lane: str = ""
+    end: str = ""
+    """Where to read the lane back from, and then how many entries."""
+    size: int = 0
 
 
 async def kept(shard: Shard) -> AsyncIterator[Record]:
@@ -40,7 +41,7 @@ async def kept(shard: Shard) -> AsyncIterator[Record]:
 async def unfinished(shard: Shard, wanted: LaneFilter, *, started: bool, batch: int) -> AsyncIterator[Record]:
     """With `started`, it skips the jobs that still wait their turn. It fetches `batch` jobs at a time."""
     jobs: list[str] = []
-    async for job in _merge(shard, await _first_pages(shard, wanted, started, batch)):
+    async for job in _merge(shard, await _lanes(shard, wanted, started), batch):
         jobs.append(job)
         if len(jobs) == min(batch, MAX_ITEMS):
             for record in await producer.inspect(shard, jobs):
@@ -50,13 +51,13 @@ async def unfinished(shard: Shard, wanted: LaneFilter, *, started: bool, batch: 
         yield record
 
 
-async def _first_pages(shard: Shard, wanted: LaneFilter, started: bool, total: int) -> list[_Page]:
-    ends = {}
+async def _lanes(shard: Shard, wanted: LaneFilter, started: bool) -> list[_Next]:
+    lanes = []
     for lane, stored in (await hashes.scan(shard.pool, shard.key("lanes"))).items():
-        if (found := shard.decode(_lane, lane, stored)) and wanted(found[0], found[1].tenant):
-            ends[lane.decode()] = found[1].read if started else "+"
-    size = min(total // max(1, len(ends)) + 1, MAX_ITEMS)
-    return [_Page(lane, end, size) for lane, end in ends.items() if end != "0-0"]
+        if (found := shard.decode(_lane, lane, stored)) and wanted(found[0], (record := found[1]).tenant):
+            latest, end = (record.read, record.read) if started else (record.newest, "+")
+            lanes += [_Next(_order(latest), lane=lane.decode(), end=end)] if latest != "0-0" else []
+    return lanes
 
 
 def _lane(lane: bytes, stored: bytes) -> tuple[str, LaneRecord]:
@@ -66,21 +67,22 @@ def _lane(lane: bytes, stored: bytes) -> tuple[str, LaneRecord]:
     return msgspec.json.decode(pool, type=list[str])[0], record
 
 
-async def _merge(shard: Shard, pages: Sequence[_Page]) -> AsyncIterator[str]:
-    """The ids of these lanes' jobs, by the times of their entries. A lane is read on as it runs out."""
-    heap: list[tuple[int, int, str, _Page | None]] = []
-
-    async def read(some: Sequence[_Page]) -> None:
-        for page, entries in zip(some, await shard.run(_READ_LANES, {"pages": some}), strict=True):
-            for number, (entry, (_, job)) in enumerate(entries, 1):
-                time, sequence = map(int, entry.split(b"-"))
-                rest = _Page(page.lane, f"({entry.decode()}", min(4 * page.size, MAX_ITEMS))
-                heapq.heappush(heap, (-time, -sequence, job.decode(), rest if number == page.size else None))
-
-    for first in range(0, len(pages), MAX_ITEMS):
-        await read(pages[first : first + MAX_ITEMS])
+async def _merge(shard: Shard, heap: list[_Next], batch: int) -> AsyncIterator[str]:
+    """The ids of these lanes' jobs, by the times of their entries. A lane is read only when its turn comes."""
+    heapq.heapify(heap)
+    first_size = batch // max(1, len(heap)) + 1
     while heap:
-        *_, job, rest = heapq.heappop(heap)
-        yield job
-        if rest:
-            await read([rest])
+        _, job, lane, end, size = heapq.heappop(heap)
+        if job:
+            yield job
+            continue
+        size = min(size or first_size, MAX_ITEMS)
+        entries = await shard.pool.call("XREVRANGE", shard.key("lane", lane), end, "-", "COUNT", size + 1)
+        for number, (entry, (_, job)) in enumerate(entries):
+            order = _order(entry := entry.decode())
+            rest = _Next(order, lane=lane, end=entry, size=4 * size)
+            heapq.heappush(heap, _Next(order, job.decode()) if number < size else rest)
+
+
+def _order(entry: str | None) -> tuple[float, ...]:
+    return tuple(-int(part) for part in entry.split("-")) if entry else (-math.inf,)

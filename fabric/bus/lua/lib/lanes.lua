@@ -47,7 +47,8 @@ function Lane.push(job)
     Lane.put(id, { tenant = spec.tenant, priority = priority, unread = 0, read = '0-0' })
   end
   job.state.entry, job.state.age, job.state.unread = call('XADD', stream, '*', 'job', job.id), stamp(), true
-  count_unread(job, 1).weight = spec.weight
+  local lane = count_unread(job, 1)
+  lane.weight, lane.newest = spec.weight, job.state.entry
   return opens
 end
 

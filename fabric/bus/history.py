@@ -15,7 +15,7 @@ _TIMES = ("submitted", "started", "began", "first_output", "ended")
 _decode = msgspec.msgpack.Decoder(EndedJob).decode
 
 
-class Entry(NamedTuple):
+class HistoryEntry(NamedTuple):
     job: str
     record: EndedJob
 
@@ -32,7 +32,7 @@ async def find(shard: Shard, job: str) -> JobStatus | None:
     return entry.status() if entry else None
 
 
-async def latest(shard: Shard, after: Entry | None = None) -> AsyncIterator[Entry]:
+async def latest(shard: Shard, after: HistoryEntry | None = None) -> AsyncIterator[HistoryEntry]:
     """The last to end first, back to the entry `after`, or to its time if that has been dropped."""
     known, previous = after.job.encode() if after else b"", set[bytes]()
     for first in itertools.count(0, _PAGE):
@@ -50,5 +50,5 @@ async def latest(shard: Shard, after: Entry | None = None) -> AsyncIterator[Entr
             return
 
 
-def _history_record(job: str, stored: bytes) -> Entry:
-    return Entry(job, _decode(stored))
+def _history_record(job: str, stored: bytes) -> HistoryEntry:
+    return HistoryEntry(job, _decode(stored))

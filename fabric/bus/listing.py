@@ -68,7 +68,7 @@ def _lane(lane: bytes, stored: bytes) -> tuple[str, LaneRecord]:
 
 
 async def _merge(shard: Shard, heap: list[_Next], batch: int) -> AsyncIterator[str]:
-    """The ids of these lanes' jobs, by the times of their entries. A lane is read only when its turn comes."""
+    """The ids of these lanes' jobs, by the times of their entries. A lane is read only in its turn."""
     heapq.heapify(heap)
     first_size = batch // max(1, len(heap)) + 1
     while heap:

@@ -7,7 +7,7 @@ import typer
 
 from fabric.bus.schema.accounting import AuditEntry
 from fabric.cli._print import Line, clock, note, print_lines
-from fabric.core.admin import ModelInfo
+from fabric.core.admin import ModelSummary
 from fabric.errors import InvalidRequest
 from fabric.fleet import find_model
 
@@ -53,14 +53,14 @@ def given(context: typer.Context, fields: Collection[str]) -> dict[str, Any]:
     return settings
 
 
-def warn_of_unknown(models: Iterable[str], known: Iterable[ModelInfo]) -> None:
+def warn_of_unknown(models: Iterable[str], known: Iterable[ModelSummary]) -> None:
     names = {model.name for model in known}
     for model in models:
         if not find_model(model, names):
             note(f"Warning: no worker has served {model!r} yet. Give each model its own --model.")
 
 
-def warn_of_unserved(priced: Iterable[str], known: Iterable[ModelInfo]) -> None:
+def warn_of_unserved(priced: Iterable[str], known: Iterable[ModelSummary]) -> None:
     served = {model.name for model in known if model.served}
     for model in priced:
         if not find_model(model, served):

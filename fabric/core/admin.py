@@ -15,7 +15,7 @@ from fabric.core.endpoints import changes_to, endpoint
 from fabric.core.inbox import not_found
 from fabric.core.job_search import JobFilter
 from fabric.core.operator import Operator
-from fabric.core.overview import Overview, OverviewCache
+from fabric.core.overview import Overview, Sampler
 from fabric.core.reports import Spent, UsageFilter, UsageRow
 from fabric.core.session import Session
 from fabric.errors import InvalidRequest, JobNotFound
@@ -41,7 +41,7 @@ class TenantJobs(Struct):
     deleted: int
 
 
-class ModelInfo(Struct, kw_only=True):
+class ModelSummary(Struct, kw_only=True):
     """A served model, a model name, or both."""
 
     name: str
@@ -105,12 +105,12 @@ class Admin:
 
     def __init__(self, session: Session, who: str = "", tenant: str | None = None) -> None:
         self._session, self._operator, self._tenant = session, Operator(session, who), tenant
-        self._overview = OverviewCache(session)
+        self._sampler = Sampler(session)
 
     def acting_as(self, who: str, tenant: str | None = None) -> "Admin":
-        """Another caller's, which shares this one's cache."""
+        """Another caller's, which shares this one's samples."""
         other = Admin(self._session, who, tenant)
-        other._overview = self._overview
+        other._sampler = self._sampler
         return other
 
     # The fleet
@@ -122,20 +122,18 @@ class Admin:
 
     @endpoint("GET", "/overview")
     async def overview(self) -> Overview:
-        """The status as of two seconds ago at most, with what waits and the last ten minutes' rates."""
-        return await self._overview.get()
+        """The status, with what waits and the last ten minutes' rates."""
+        return await self._sampler.overview()
 
     @endpoint("PUT", "/workers/{name}/drain")
     async def drain(self, name: str) -> None:
         """Gives the workers with this name or id no new jobs."""
         await self._operator.drain(name)
-        self._overview.expire()
 
     @endpoint("DELETE", "/workers/{name}/drain")
     async def undrain(self, name: str) -> None:
         """Puts them back in service."""
         await self._operator.drain(name, undo=True)
-        self._overview.expire()
 
     @endpoint("PATCH", "/settings", schema=changes_to(ShardSettings))
     async def configure(self, query: ShardChoice, body: Settings) -> list[ShardInfo]:
@@ -188,12 +186,12 @@ class Admin:
     # Models and prices
 
     @endpoint("GET", "/models")
-    async def models(self) -> list[ModelInfo]:
+    async def models(self) -> list[ModelSummary]:
         """The served models and the model names."""
         fleet, config = await self._session.fleet(), await self._session.config()
         served = set(await self._session.served_models())
         return [
-            ModelInfo(
+            ModelSummary(
                 name=name,
                 served=name in served,
                 workers=len(fleet.workers_for(name)),

@@ -44,7 +44,7 @@ class JobSearch:
     def __init__(self, bus: Bus, routing: RoutingTable) -> None:
         self._bus, self._routing = bus, routing
         # By shard and filter: the newest entry of the history at that time, and what was found.
-        self._earlier: dict[tuple[int, JobFilter], tuple[history.Entry | None, list[JobStatus]]] = {}
+        self._earlier: dict[tuple[int, JobFilter], tuple[history.HistoryEntry | None, list[JobStatus]]] = {}
 
     async def latest(self, wanted: JobFilter) -> list[JobStatus]:
         """By when they were submitted."""

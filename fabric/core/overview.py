@@ -5,7 +5,6 @@ import collections
 import contextlib
 import math
 import statistics
-import time
 
 from msgspec import Struct
 
@@ -14,12 +13,11 @@ from fabric.core.inspector import Inspector
 from fabric.errors import BusUnavailable
 from fabric.fleet import Fleet, Queue
 
-_FRESH = 1.9  # seconds; just under the console's interval
 _STEP = 5  # seconds between samples
 _SAMPLES = 120
 
 
-class Sample(Struct, frozen=True, kw_only=True):
+class FleetSample(Struct, frozen=True, kw_only=True):
     """The five seconds up to `time`. Rates are by the second, of the jobs that ended. Null is not known."""
 
     time: float
@@ -41,10 +39,10 @@ class Overview(Struct, frozen=True, kw_only=True):
     time: float
     fleet: Fleet
     queues: list[Queue]
-    samples: list[Sample]
+    samples: list[FleetSample]
 
 
-class _Step(Struct):
+class _Interval(Struct):
     """What is known of one sample's time."""
 
     requests: int = 0
@@ -55,11 +53,11 @@ class _Step(Struct):
     queued: int | None = None
     running: int | None = None
 
-    def sample(self, end: float, has_history: bool) -> Sample:
+    def sample(self, end: float, has_history: bool) -> FleetSample:
         if not has_history:
-            return Sample(time=end, queued=self.queued, running=self.running)
+            return FleetSample(time=end, queued=self.queued, running=self.running)
         self.ttfts.sort()
-        return Sample(
+        return FleetSample(
             time=end,
             requests=self.requests / _STEP,
             failed=self.failed / _STEP,
@@ -72,39 +70,27 @@ class _Step(Struct):
         )
 
 
-class OverviewCache:
-    """Reads Redis only when asked, and at most once in two seconds however many ask.
+class Sampler:
+    """Reads Redis only when asked, and of the history only what is new.
 
-    The rates come from the history of ended jobs, so every gateway shows the same, from the first look on.
+    The rates come from that history, so every gateway shows the same, from the first look on.
     """
 
     def __init__(self, inspector: Inspector) -> None:
         self._inspector = inspector
         self._lock = asyncio.Lock()
-        self._latest: Overview | None = None
-        self._fresh_until = 0.0
-        self._newest: dict[int, history.Entry] = {}  # by shard: the last that was counted
-        self._steps = collections.defaultdict[int, _Step](_Step)  # by Unix time // _STEP
+        self._newest: dict[int, history.HistoryEntry] = {}  # by shard: the last that was counted
+        self._steps = collections.defaultdict[int, _Interval](_Interval)  # by Unix time // _STEP
         self._known_from = 0.0
 
-    def expire(self) -> None:
-        self._fresh_until = 0
-
-    async def get(self) -> Overview:
-        async with self._lock:
-            if self._latest is None or self._fresh_until <= time.monotonic():
-                began = time.monotonic()
-                self._latest = await self._take()
-                self._fresh_until = began + _FRESH
-            return self._latest
-
-    async def _take(self) -> Overview:
+    async def overview(self) -> Overview:
         fleet, now = await self._inspector.fleet(), await self._inspector.bus.shard(0).time()
         current = int(now // _STEP)
         first = current - _SAMPLES
         for shard in fleet.shards:
             with contextlib.suppress(BusUnavailable):  # the next snapshot warns of it
-                await self._add_ended(shard.number, first * _STEP, shard.settings.history, now)
+                async with self._lock:
+                    await self._add_ended(shard.number, first * _STEP, shard.settings.history, now)
         self._steps[current].queued = sum(model.queued for model in fleet.models)
         self._steps[current].running = sum(model.running for model in fleet.models)
         for old in [step for step in self._steps if step < first]:

@@ -106,7 +106,6 @@ class Authenticator:
             await asyncio.sleep(1)
 
     def expire_cache(self) -> None:
-        """After a change of keys through this gateway, whose caller expects to see it at once."""
         self._anonymous_until = 0
         self._grants.clear()
 

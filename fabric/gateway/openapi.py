@@ -31,7 +31,7 @@ class ErrorDetails(Struct):
     code: str
 
 
-class ErrorReply(Struct):
+class ErrorResponse(Struct):
     error: ErrorDetails
 
 
@@ -54,7 +54,7 @@ async def serve(request: web.Request) -> web.Response:
 def describe(router: web.UrlDispatcher) -> dict[str, Any]:
     """Leaves out the routes that go to an engine, since their bodies are the engine's to define."""
     routes = list(_declared(router))
-    types = [ErrorReply, *(kind for *_, declared in routes for kind in _types(declared))]
+    types = [ErrorResponse, *(kind for *_, declared in routes for kind in _types(declared))]
     found, components = msgspec.json.schema_components(types, ref_template="#/components/schemas/{name}")
     schemas = dict(zip(types, found, strict=True))
 
@@ -84,7 +84,7 @@ def describe(router: web.UrlDispatcher) -> dict[str, Any]:
             **({"requestBody": {"required": True, **content(declared.body)}} if declared.body else {}),
             "responses": {
                 str(declared.status): {"description": "Success", **content(declared.reply)},
-                "default": {"description": "An error", **content(ErrorReply)},
+                "default": {"description": "An error", **content(ErrorResponse)},
             },
         }
     return {

@@ -6,7 +6,7 @@ import random
 import pytest
 
 from fabric.core.admin import Admin
-from fabric.core.overview import OverviewCache
+from fabric.core.overview import Sampler
 from fabric.errors import InvalidRequest
 
 
@@ -64,20 +64,18 @@ async def test_a_job_is_moved_only_to_where_it_can_go_on(stage):
 
 async def test_the_overview_counts_each_ended_job_once_and_any_gateway_agrees(stage, monkeypatch):
     worker, clock = await stage.worker(), stage.shard.time
-    watching = OverviewCache(stage.session)
+    watching = Sampler(stage.session)
     for _ in range(3):
         await worker.write(job := await stage.submit(), first_output=1)
         await worker.end(job, input_tokens=10, output_tokens=20)
-        watching.expire()
-        await watching.get()
+        await watching.overview()
 
     async def later():
         return await clock() + 10
 
     monkeypatch.setattr(stage.shard, "time", later)  # the current five seconds are not shown yet
-    watching.expire()
-    for cache in (watching, OverviewCache(stage.session)):
-        samples = (await cache.get()).samples
+    for sampler in (watching, Sampler(stage.session)):
+        samples = (await sampler.overview()).samples
         totals = [5 * sum(getattr(s, name) for s in samples) for name in ("requests", "output_tokens")]
         assert totals == pytest.approx([3, 60]) and any(sample.ttft_p95 for sample in samples)
 

@@ -118,3 +118,25 @@ def test_an_answer_that_is_moved_is_the_same_answer(rig, kind):
     assert text(events + call.events) == web.post(request).json["choices"][0]["message"]["content"]
     job = web.get(f"/admin/v1/jobs/{call.job}").json
     assert (job["worker"], job["setbacks"][0]["reason"]) == (other.worker.name, "an operator moved it")
+
+
+def test_a_reply_is_shared_only_by_those_who_ask_for_that_and_may_see_it(rig):
+    serve(rig, "m")
+    keys = [run(rig, "keys", "create", *words) for words in (["root", "--admin"], ["ann"], ["bob"])]
+    root, ann, bob = map(Web(rig, rig.gateway().port).with_key, keys)
+    recent = {"Cache-Control": "max-age=60"}
+
+    def jobs(who, headers, prefix="/v1/account"):
+        return {job["id"] for job in who.get(f"{prefix}/jobs", headers).json}
+
+    first = ann.post(chat()).job
+    assert (jobs(ann, recent), jobs(bob, recent), jobs(root, recent, "/admin/v1")) == (
+        {first},
+        set(),
+        {first},
+    )
+    second = ann.post(chat()).job
+    assert (jobs(ann, recent), jobs(ann, {})) == ({first}, {first, second})
+    assert ann.get("/admin/v1/jobs", recent).status == 403
+    root.post({"weight": 2}, path="/admin/v1/tenants/ann", method="PATCH")
+    assert jobs(ann, recent) == {first, second}

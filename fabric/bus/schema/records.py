@@ -296,7 +296,7 @@ class LaneRecord(Struct, kw_only=True):
     read: str
     """The id of the last entry that was read."""
     newest: str | None = None
-    """That of the last that was added, by which a list of jobs orders lanes. Release 0.1.0 does not set it."""
+    """That of the last that was added, by which a list of jobs orders lanes. Release 0.1.0 sets none."""
     turn: str | None = None
     """While it has unread entries, the stamp that it is sorted by in its pool's order."""
     weight: int | None = None

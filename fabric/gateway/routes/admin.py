@@ -22,6 +22,7 @@ from fabric.gateway.auth import GRANT, Authenticator
 from fabric.gateway.errors import Forbidden
 from fabric.gateway.limits import Reservation, TenantLimits
 from fabric.gateway.openapi import operation
+from fabric.gateway.reply_cache import ReplyCache
 from fabric.gateway.responses import bytes_response, json_response
 
 S = TypeVar("S", bound=Struct)
@@ -44,7 +45,7 @@ class Account(Struct, kw_only=True):
 class AdminRoutes:
     def __init__(self, session: Session, auth: Authenticator, limits: TenantLimits) -> None:
         self._session, self._auth, self._limits = session, auth, limits
-        self._admin = Admin(session)
+        self._admin, self._cache = Admin(session), ReplyCache()
 
     def routes(self) -> list[web.RouteDef]:
         routes = [web.get(ACCOUNT_PATH, self.account, allow_head=False)]
@@ -93,18 +94,31 @@ class AdminRoutes:
         @operation(query=query, body=endpoint.schema or content, reply=reply, status=200 if reply else 204)
         async def handle(request: web.Request) -> web.Response:
             admin, arguments = admit(request), dict[str, Any](request.match_info)
-            with Reservation(self._limits, request[GRANT].tenant) as reservation:
+
+            async def call() -> bytes:
+                return msgspec.json.encode(await endpoint.function(admin, **arguments))
+
+            with Reservation(self._limits, tenant := request[GRANT].tenant) as reservation:
                 if query:
                     arguments["query"] = _parse_query(request, query)
                 if content:
                     arguments["body"] = _parse_body(await body.read(request, _MAX_BODY, reservation), content)
-                result = await endpoint.function(admin, **arguments)
-            if endpoint.method != "GET" and endpoint.path.startswith("/keys"):
-                self._auth.expire_cache()
-            return _private(json_response(result)) if reply else web.Response(status=204)
+                if endpoint.method == "GET":
+                    scope = tenant if request.path.startswith(ACCOUNT_PATH) else None
+                    result = await self._cache.get((scope, request.raw_path), request.headers, call)
+                else:
+                    result = await call()
+                    self._changed(endpoint)
+            return _private(bytes_response(result, "application/json")) if reply else web.Response(status=204)
 
         handle.__doc__ = endpoint.function.__doc__
         return handle
+
+    def _changed(self, endpoint: Endpoint) -> None:
+        """Whoever makes a change through this gateway expects to see it at once."""
+        self._cache.clear()
+        if endpoint.path.startswith("/keys"):
+            self._auth.expire_cache()
 
     def _usage_csv(self, admit: Admit) -> Handler:
         @operation(query=UsageFilter, reply="text/csv")

@@ -1,23 +1,20 @@
 """What an operator does in a shard: look at its fleet, drain workers, move jobs, and change its settings."""
 
-import functools
 from collections.abc import Mapping
-from typing import NamedTuple
 
 import msgspec
 
-from fabric.bus.bus import Bus
+from fabric.bus.diagnostics import parse_info
 from fabric.bus.producer import Record, job_record
 from fabric.bus.schema.layout import JSON_SETTINGS, AdvertisedProfile
-from fabric.bus.schema.records import ModelRecord, PoolRecord, WorkerRecord
+from fabric.bus.schema.records import PoolRecord, WorkerRecord
 from fabric.bus.scripts import Script
 from fabric.bus.shard import Shard, encode
 from fabric.bus.versions import OLDEST_COMPATIBLE, SCRIPT_VERSION
 from fabric.errors import InvalidRequest
 from fabric.fleet import Outage, PoolStatus, ShardSettings, ShardStatus, WorkerStatus, find_model
 
-_CATALOG, _SNAPSHOT, _DRAIN, _CONFIGURE = map(Script, ("catalog", "snapshot", "drain", "configure"))
-_MOVE = Script("move")
+_SNAPSHOT, _DRAIN, _MOVE, _CONFIGURE = map(Script, ("snapshot", "drain", "move", "configure"))
 _NOT_MOVED = {
     b"not_running": "it is not running",
     b"no_slot": "no other worker that could take it has a free slot",
@@ -25,54 +22,10 @@ _NOT_MOVED = {
 }
 
 
-class Catalog(NamedTuple):
-    """All but `models` come only from shard 0."""
-
-    models: dict[str, ModelRecord]
-    shards: list[int]
-    retired_shards: list[int]
-    config_version: bytes
-
-
-async def catalog(shard: Shard) -> Catalog:
-    stored, shards, retired, version = await shard.run(_CATALOG, {})
-    models = {
-        name.decode(): model
-        for name, record in zip(stored[::2], stored[1::2], strict=True)
-        if (model := shard.decode(_model, record))
-    }
-    return Catalog(models, sorted(map(int, shards)), sorted(map(int, retired)), version)
-
-
-async def forget_model(shard: Shard, model: str) -> None:
-    await shard.pool.call("HDEL", shard.key("models"), model)
-
-
-async def list_as_retired(bus: Bus, number: int) -> None:
-    """Makes the shard's usage and history count, whether or not it has workers."""
-    first = bus.shard(0)
-    await first.pool.call("SADD", first.key("retired_shards"), number)
-
-
-async def unlist_if_retired(bus: Bus, number: int) -> None:
-    """Takes a shard off shard 0's list if it has no workers, no known models, and no jobs, even kept ones.
-
-    A worker that joins it later lists it again.
-    """
-    shard, first = bus.shard(number), bus.shard(0)
-    in_use = functools.partial(
-        shard.pool.call, "EXISTS", *map(shard.key, ("workers", "models", "due", "kept"))
-    )
-    if not await in_use():
-        await first.pool.call("SMOVE", first.key("shards"), first.key("retired_shards"), number)
-        if await in_use():  # a worker has joined meanwhile
-            await bus.announce(number)
-
-
 async def snapshot(shard: Shard) -> tuple[ShardStatus, list[WorkerStatus]]:
     """A snapshot of the shard and its live workers."""
     stored_workers, stored_pools, shard_hash, info = await shard.run(_SNAPSHOT, {})
-    server = dict(line.split(":", 1) for line in info.decode().splitlines() if ":" in line)
+    server = parse_info(info)
     pools = (shard.decode(_pool, *fields) for fields in sorted(stored_pools))
     status = ShardStatus(
         number=shard.number,
@@ -85,10 +38,6 @@ async def snapshot(shard: Shard) -> tuple[ShardStatus, list[WorkerStatus]]:
     )
     workers = (shard.decode(_worker, shard.number, *fields) for fields in stored_workers)
     return status, [worker for worker in workers if worker]
-
-
-def _model(record: bytes) -> ModelRecord:
-    return msgspec.json.decode(record, type=ModelRecord)
 
 
 def _pool(pool_id: bytes, record: bytes, workers: int) -> PoolStatus:

@@ -10,13 +10,17 @@ from fabric.bus.pool import REPLY_TIMEOUT
 from fabric.bus.shard import Shard
 
 
+def parse_info(text: bytes) -> dict[str, str]:
+    return dict(line.split(":", 1) for line in text.decode(errors="replace").splitlines() if ":" in line)
+
+
 async def server_version(shard: Shard) -> str | None:
     """Such as `Valkey 9.0.1`, or None if INFO is not allowed."""
     try:
         text: bytes = await shard.pool.call("INFO", "server")
     except BusRefused:
         return None
-    info = dict(line.split(":", 1) for line in text.decode(errors="replace").splitlines() if ":" in line)
+    info = parse_info(text)
     # Valkey also gives a redis_version, which is always 7.2.4.
     return next(
         (f"{name} {info[key]}" for name in ("Valkey", "Redis") if (key := f"{name.lower()}_version") in info),

@@ -8,7 +8,7 @@ from typing import Annotated, Literal
 import msgspec
 from msgspec import Meta, Struct
 
-from fabric.bus import admin, config_store, usage
+from fabric.bus import catalog, config_store, usage
 from fabric.bus.api_keys import ApiKey, ApiKeys
 from fabric.bus.keys import MAX_SHARDS
 from fabric.bus.schema.accounting import USAGE_COUNTS
@@ -101,6 +101,6 @@ async def restore(
                 rows = {Owners(*row[:3]): UsageCounts(*row[3:]) for row in record.rows}
                 shards[record.shard][usage.day_of(record.day)] = rows
     for number, days in shards.items():
-        await admin.list_as_retired(bus, number)
+        await catalog.list_as_retired(bus, number)
         await usage.restore(bus.shard(number), days)
     return added, len({day for days in shards.values() for day in days})

@@ -8,7 +8,7 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
-from fabric.bus import admin, config_store
+from fabric.bus import catalog, config_store
 from fabric.bus.api_keys import ApiKey, ApiKeys
 from fabric.bus.schema.accounting import AuditEntry
 from fabric.config import SECTIONS, FleetConfig, check_name, parse
@@ -117,7 +117,7 @@ class Operator:
         if names := [each for each, behind in fleet.names.items() if model in behind]:
             raise InvalidRequest(f"The model name {names[0]!r} points at {model!r}. Change it first.")
         for shard in await inspector.shards():
-            await admin.forget_model(inspector.bus.shard(shard), model)
+            await catalog.forget_model(inspector.bus.shard(shard), model)
         return await self.note("forget", "model", model)
 
     async def create_key(self, key: ApiKey) -> str:

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 
 from msgspec.structs import replace
 
-from fabric.bus import Bus, admin, config_store
+from fabric.bus import Bus, catalog, config_store
 from fabric.bus.batcher import Batcher
 from fabric.bus.errors import RateLimitedLog
 from fabric.bus.schema.records import ModelRecord
@@ -162,12 +162,12 @@ class RoutingTable:
         catalogs = {}
         for number in self._each_shard():
             try:
-                catalog = await admin.catalog(self._bus.shard(number))
-                catalogs[number] = catalog.models
+                known = await catalog.read(self._bus.shard(number))
+                catalogs[number] = known.models
                 if number == 0:
-                    await self._follow_first_shard(catalog)
-                elif not catalog.models:
-                    await admin.unlist_if_retired(self._bus, number)
+                    await self._follow_first_shard(known)
+                elif not known.models:
+                    await catalog.unlist_if_retired(self._bus, number)
             except BusUnavailable as error:
                 if self.shards == [0]:
                     raise
@@ -179,9 +179,9 @@ class RoutingTable:
         self._fetched = time.monotonic()
         return waiting
 
-    async def _follow_first_shard(self, catalog: admin.Catalog) -> None:
-        self.shards, self._retired_shards = [0, *catalog.shards], catalog.retired_shards
-        if catalog.config_version != self._config_version:
+    async def _follow_first_shard(self, known: catalog.Catalog) -> None:
+        self.shards, self._retired_shards = [0, *known.shards], known.retired_shards
+        if known.config_version != self._config_version:
             self._config_version, self.config = await config_store.load(self._bus)
 
     def _each_shard(self) -> Iterator[int]:

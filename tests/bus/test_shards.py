@@ -6,7 +6,7 @@ import pytest
 import redis.asyncio
 
 import fabric
-from fabric.bus import admin
+from fabric.bus import catalog
 from fabric.bus.keys import shard_of, shard_tag, slot_of
 from tests.support import until
 from tests.support.servers import AOF
@@ -110,6 +110,6 @@ async def test_a_shard_that_a_worker_joins_while_it_is_being_retired_stays_liste
         return await call(command, *arguments, **options)
 
     monkeypatch.setattr(stage.shard.pool, "call", join_first)
-    await admin.unlist_if_retired(bus, 1)
-    assert (await admin.catalog(stage.shard)).shards == [1]
+    await catalog.unlist_if_retired(bus, 1)
+    assert (await catalog.read(stage.shard)).shards == [1]
     await bus.shard(1).pool.call("DEL", bus.shard(1).key("workers"))

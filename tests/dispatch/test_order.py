@@ -6,7 +6,7 @@ import random
 
 import pytest
 
-from fabric.bus import admin, producer
+from fabric.bus import catalog, producer
 from fabric.errors import InvalidRequest
 from fabric.jobs import JobOptions
 from tests.support.stage import submission
@@ -142,7 +142,7 @@ async def test_a_model_is_known_for_as_long_as_the_shard_is_told(stage):
     assert await stage.session.models() == ["m"]
     assert await call("TTL", models) > 2 * 86_400
     await stage.session.configure(model_memory=86_400)
-    assert (await admin.catalog(stage.shard)).models == {}
+    assert (await catalog.read(stage.shard)).models == {}
 
 
 async def test_a_newcomer_does_not_take_the_slot_that_its_own_sweep_frees(stage):

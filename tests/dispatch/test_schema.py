@@ -5,7 +5,7 @@ import re
 import msgspec
 import pytest
 
-from fabric.bus import admin, consumer, linker, producer
+from fabric.bus import catalog, consumer, linker, producer
 from fabric.bus.api_keys import ApiKey, ApiKeys
 from fabric.bus.schema import FlushMetadata, FlushParams
 from fabric.bus.schema.layout import GATEWAY_KEYS, SHARD_KEYS
@@ -25,7 +25,7 @@ async def test_a_busy_shard_holds_what_the_schema_lists_and_nothing_else(rig, st
     await stage.submit(model="pd")
     await stage.submit(model="unserved", queue_timeout=60)
     await stage.session.cancel(await stage.submit(model="idle"))
-    await admin.list_as_retired(stage.session.bus, 2)
+    await catalog.list_as_retired(stage.session.bus, 2)
     operator = Operator(stage.session, "test")
     await operator.set("models", "name", {"to": {"m": 1}, "fallback": ["pd"], "overflow_after": 60})
     await operator.set("prices", "m", {"input": 1, "output": 2})

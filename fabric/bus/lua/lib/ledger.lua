@@ -10,7 +10,7 @@ function Ledger.held(resource, owner)
   return tonumber(redis.pcall('ZSCORE', KEY.held .. resource, owner)) or 0
 end
 
--- Discards the ledger and its sums, in case they disagree. The audit then charges everything again.
+-- Discards the ledger and its sums, in case they disagree. The sweep then charges everything again.
 function Ledger.reset()
   local sums = KEY.held
   call('UNLINK', KEY.charges, sums .. 'total', sums .. 'bytes', sums .. 'jobs', sums .. 'lanes', sums .. 'quota')

@@ -2,7 +2,7 @@
 -- and deletes what is no longer used. It keeps its own state in the shard's hash.
 local CONST, KEY = import 'schema'
 local call, report, guard, SHARD, BATCH, replication_id, min_version = import 'base'
-local audit = import 'audit'
+local reconcile = import 'reconcile'
 local now = import 'clock'
 local dispatch = import 'dispatch'
 local Fallback = import 'fallback'
@@ -174,7 +174,7 @@ function Sweep.run()
   local behind = budget == 0 or end_overdue_jobs(budget, grace) == 0
   if was_behind or math.floor(now / CLEAN_EVERY) ~= math.floor((swept or 0) / CLEAN_EVERY) then
     behind = guard(nil, delete_unused) or behind
-    behind = guard(nil, audit) or behind
+    behind = guard(nil, reconcile) or behind
     behind = guard(nil, History.trim) or behind -- the setting may have been lowered
   end
   if behind then

@@ -31,7 +31,7 @@ local function sample(command, key)
 end
 
 -- Returns whether more jobs have expired than it could take out of `kept`.
-local function audit()
+local function reconcile()
   local charges = redis.pcall('HLEN', KEY.charges)
   if charges == 0 or charges ~= Ledger.held('total', 'charges') then Ledger.reset() end
   local expired = call('ZRANGE', KEY.kept, '-inf', now, 'BYSCORE', 'LIMIT', 0, BATCH)
@@ -51,4 +51,4 @@ local function audit()
   return #expired == BATCH
 end
 
-return audit
+return reconcile

@@ -29,7 +29,9 @@ def pytest_configure(config):
     signal.signal(signal.SIGINT, signal.default_int_handler)
     # No test may reach a fabric or a collector that the developer has configured for real work.
     for name in list(os.environ):
-        if name.startswith(("FABRIC_", "OTEL_")) and not name.startswith(("FABRIC_TEST_", "FABRIC_CACHE_")):
+        if name.startswith(("FABRIC_", "OTEL_", "AWS_")) and not name.startswith(
+            ("FABRIC_TEST_", "FABRIC_CACHE_")
+        ):
             del os.environ[name]
 
 
@@ -97,6 +99,13 @@ def pytest_runtest_makereport(item):
         for log in sorted(log for rig in rigs for log in rig.folder.rglob("*.log")):
             report.sections.append((log.name, log.read_text(errors="replace")[-3000:]))
     return report
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _data_home(tmp_path_factory):
+    """Keeps the gateways' default folder of files out of the developer's home."""
+    os.environ["XDG_DATA_HOME"] = str(tmp_path_factory.mktemp("data"))
+    os.environ.pop("STATE_DIRECTORY", None)
 
 
 @pytest.fixture(scope="session")

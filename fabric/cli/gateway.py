@@ -6,6 +6,15 @@ import typer
 
 from fabric.cli._options import JsonLogs, RedisUrl
 
+FilesUrl = Annotated[
+    str | None,
+    typer.Option(
+        envvar="FABRIC_FILES",
+        metavar="URL",
+        help="Keep uploads in this folder, or in s3://BUCKET/PREFIX. Default: ~/.local/share/fabric/files.",
+    ),
+]
+
 
 def command(
     host: Annotated[str, typer.Option(envvar="FABRIC_HOST", help="The address to listen on.")] = "127.0.0.1",
@@ -100,6 +109,16 @@ def command(
             help="Keep tenants' usage out of /metrics.",
         ),
     ] = False,
+    files: FilesUrl = None,
+    max_file: Annotated[
+        int, typer.Option(envvar="FABRIC_MAX_FILE", metavar="BYTES", help="The largest uploaded file.")
+    ] = 2**30,
+    file_quota: Annotated[
+        int, typer.Option(envvar="FABRIC_FILE_QUOTA", metavar="BYTES", help="All of one tenant's files.")
+    ] = 20 * 2**30,
+    file_expiry: Annotated[
+        float, typer.Option(envvar="FABRIC_FILE_EXPIRY", metavar="SECONDS", help="How long a file is kept.")
+    ] = 30 * 86_400,
     json_logs: JsonLogs = False,
     redis: RedisUrl = None,
 ) -> None:
@@ -128,6 +147,10 @@ def command(
         grace=grace,
         tenant_metrics=not no_tenant_metrics,
         pipelines=tuple(pipeline or ()),
+        files=files,
+        max_file=max_file,
+        file_quota=file_quota,
+        file_expiry=file_expiry,
     )
     service.log_to_stderr(as_json=json_logs)
     if processes == 1:

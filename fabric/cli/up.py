@@ -5,6 +5,7 @@ import typer
 
 from fabric.cli._local import LocalModel
 from fabric.cli._options import RedisUrl
+from fabric.cli.gateway import FilesUrl
 from fabric.errors import InvalidRequest
 
 
@@ -27,6 +28,7 @@ def command(
     no_auth: Annotated[
         bool, typer.Option("--no-auth", envvar="FABRIC_NO_AUTH", help="Serve beyond loopback with no keys.")
     ] = False,
+    files: FilesUrl = None,
     redis: RedisUrl = None,
 ) -> None:
     """Run a fabric on this machine: Redis, a worker per engine, and a gateway.
@@ -48,4 +50,5 @@ def command(
             host=host,
             port=port,
             no_auth=no_auth,
+            files=files,
         )

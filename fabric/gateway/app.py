@@ -8,12 +8,16 @@ from fabric import tracing
 from fabric.core.session import Session
 from fabric.gateway import middleware, openapi
 from fabric.gateway.auth import Authenticator
+from fabric.gateway.batches.scheduler import BatchScheduler
 from fabric.gateway.connections import ConnectionManager
+from fabric.gateway.files.service import FileService
 from fabric.gateway.keepalive import KeepAlive
 from fabric.gateway.limits import TenantLimits
 from fabric.gateway.monitor import Monitor
 from fabric.gateway.routes import console
 from fabric.gateway.routes.admin import AdminRoutes
+from fabric.gateway.routes.batches import BatchRoutes
+from fabric.gateway.routes.files import FileRoutes
 from fabric.gateway.routes.health import HealthRoutes
 from fabric.gateway.routes.inference import InferenceRoutes
 from fabric.gateway.routes.jobs import JobRoutes
@@ -29,6 +33,8 @@ def create_app(
     connections: ConnectionManager,
     keep_alive: KeepAlive,
     pipelines: Mapping[str, SourceFactory],
+    files: FileService,
+    scheduler: BatchScheduler,
 ) -> web.Application:
     monitor = Monitor(session, tenant_metrics=settings.tenant_metrics)
     limits = TenantLimits(settings, connections.max_requests)
@@ -47,6 +53,8 @@ def create_app(
             *jobs.routes(),
             *admin.routes(),
             *console.routes(),
+            *FileRoutes(files, limits).routes(),
+            *BatchRoutes(files, limits, scheduler.wake).routes(),
             web.get("/health", health.live),
             web.get("/ready", health.ready),
             web.get("/metrics", health.metrics),

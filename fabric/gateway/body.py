@@ -13,13 +13,18 @@ from fabric.errors import InvalidRequest
 from fabric.gateway.errors import RequestTimeout, RequestTooLarge, UnsupportedEncoding
 from fabric.gateway.limits import Reservation
 
-_UPLOAD_TIMEOUT = 60  # seconds with no byte of the body
+UPLOAD_TIMEOUT = 60  # seconds with no byte of the body
 _MAX_FRAMES = 1024  # gzip and zstd may join several, and each costs a new decompressor
 _BAD_ENCODING = "The request's body is not encoded as its headers say"
 
 
 async def defer_continue(request: web.Request) -> None:
     """An `expect_handler` that leaves "100 Continue" to `read`, so that a refused body is never sent."""
+
+
+async def send_continue(request: web.Request) -> None:
+    if request.headers.get("Expect", "").lower() == "100-continue" and request.version >= HttpVersion11:
+        await request.writer.write(b"HTTP/1.1 100 Continue\r\n\r\n")
 
 
 async def read(request: web.Request, limit: int, reservation: Reservation) -> bytes:
@@ -31,20 +36,19 @@ async def read(request: web.Request, limit: int, reservation: Reservation) -> by
         _reserve(len(chunk), limit, reservation)
         return chunk
     _reserve(request.content_length or 0, limit, reservation)
-    if request.headers.get("Expect", "").lower() == "100-continue" and request.version >= HttpVersion11:
-        await request.writer.write(b"HTTP/1.1 100 Continue\r\n\r\n")
+    await send_continue(request)
 
     body, received = bytearray(), 0  # not a list of chunks, since a client may make them a byte each
     try:
         while not content.at_eof():
             if not (chunk := content.read_nowait()):
-                async with asyncio.timeout(_UPLOAD_TIMEOUT):
+                async with asyncio.timeout(UPLOAD_TIMEOUT):
                     chunk = await content.readany()
             received += len(chunk)
             body += decoder.decode(chunk, limit + 1 - len(body)) if decoder else chunk
             _reserve(max(received, len(body)), limit, reservation)
     except TimeoutError:
-        raise RequestTimeout(f"None of the request's body came for {_UPLOAD_TIMEOUT} s") from None
+        raise RequestTimeout(f"None of the request's body came for {UPLOAD_TIMEOUT} s") from None
     except (web.RequestPayloadError, HttpProcessingError, zlib.error, zstd.ZstdError):
         raise InvalidRequest(_BAD_ENCODING) from None
     if decoder and not decoder.complete:

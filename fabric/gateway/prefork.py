@@ -14,6 +14,7 @@ from multiprocessing.process import BaseProcess
 from fabric import service, tracing
 from fabric.core.session import Session
 from fabric.gateway import sockets
+from fabric.gateway.files.store import open_store
 from fabric.gateway.monitor import SHARED_METRICS
 from fabric.gateway.server import Gateway, load_pipelines
 from fabric.gateway.settings import GatewaySettings
@@ -42,6 +43,7 @@ class PreforkServer:
     async def run(self) -> None:
         # Whatever would stop a child from starting is found here first, and said once.
         load_pipelines(self._settings)
+        open_store(self._settings.files).close()
         async with Session(self._redis) as session:
             with await sockets.bind_checked(self._settings, session) as probe:
                 host, port = probe.getsockname()[:2]

@@ -19,13 +19,17 @@ class RateLimits:
         self._session, self._keys = session, ApiKeys(session.bus)
 
     async def check(self, request: web.Request, grant: Grant, options: JobOptions) -> None:
-        """Raises if a limit is reached, and else counts the request. It leaves `RATE_LIMIT_HEADERS`."""
+        """As `count`, for an HTTP request. It leaves `RATE_LIMIT_HEADERS`."""
+        headers = request[RATE_LIMIT_HEADERS] = {}
+        await self.count(grant, options, headers)
+
+    async def count(self, grant: Grant, options: JobOptions, headers: dict[str, str]) -> None:
+        """Raises if a limit is reached, and else counts a request. Either way it adds to `headers`."""
         owners: list[tuple[str, str, Limits]] = [("key", grant.key.name, grant.key)] if grant.key else []
         if limits := (await self._session.config()).tenants.get(options.tenant):
             owners.append(("tenant", options.tenant, limits))
         if not owners:
             return
-        headers = request[RATE_LIMIT_HEADERS] = {}
         try:
             if tokens := await self._session.check_budgets(options, *owners):
                 headers |= _headers("tokens", tokens.limit, tokens.remaining, tokens.reset)

@@ -8,11 +8,15 @@ import time
 
 from aiohttp import web
 
+from fabric.bus.file_index import FileIndex
 from fabric.core.session import Session
 from fabric.gateway import sockets
 from fabric.gateway.app import create_app
 from fabric.gateway.auth import Authenticator
+from fabric.gateway.batches.scheduler import BatchScheduler
 from fabric.gateway.connections import ConnectionManager
+from fabric.gateway.files.service import FileService
+from fabric.gateway.files.store import open_store
 from fabric.gateway.keepalive import KeepAlive
 from fabric.gateway.settings import GatewaySettings
 from fabric.gateway.source import SourceFactory
@@ -31,6 +35,7 @@ class Gateway:
         self._settings = settings
         self._session = Session(redis, name="gateway", max_body=settings.max_body)
         self._pipelines = load_pipelines(settings)
+        self._store = open_store(settings.files)
         self._stopping = asyncio.Event()
         self._deadline = math.inf
 
@@ -53,7 +58,9 @@ class Gateway:
         settings, session = self._settings, self._session
         auth = Authenticator(session, required=sockets.needs_keys(listener, settings))
         connections, keep_alive = ConnectionManager(settings), KeepAlive(settings, session)
-        app = create_app(settings, session, auth, connections, keep_alive, self._pipelines)
+        files = FileService(settings, FileIndex(session.bus), self._store)
+        scheduler = BatchScheduler(session, files, self._pipelines)
+        app = create_app(settings, session, auth, connections, keep_alive, self._pipelines, files, scheduler)
         # With handler cancellation, a client that hangs up cancels its job.
         runner = web.AppRunner(app, handler_cancellation=True, shutdown_timeout=0.1)
         await runner.setup()
@@ -67,13 +74,16 @@ class Gateway:
         try:
             async with asyncio.TaskGroup() as group:
                 background = [group.create_task(role()) for role in roles]
+                batches = group.create_task(scheduler.run())
                 await self._listen(listener, runner.server, connections)
+                batches.cancel()  # so that another gateway takes them over at once
                 log.info("draining", extra={"fields": {"requests": len(connections.requests)}})
                 await connections.drain(in_grace=lambda: time.monotonic() < self._deadline)
                 for task in background:
                     task.cancel()
         finally:
             await runner.cleanup()
+            self._store.close()
 
     async def _listen(
         self, listener: socket.socket, http: web.Server, connections: ConnectionManager

@@ -37,6 +37,13 @@ class GatewaySettings(Struct, frozen=True, kw_only=True):
     """Whether /metrics, which needs no key, shows each tenant's usage."""
     pipelines: tuple[str, ...] = ()
     """Each as NAME=module:attribute."""
+    files: str | None = None
+    """Where files are kept: a folder, or s3://BUCKET/PREFIX. By default, a folder of the user's."""
+    max_file: int = 2**30
+    file_quota: int = 20 * 2**30
+    """Bytes of one tenant's files, with its batches' output."""
+    file_expiry: float = 30 * 86_400
+    """Seconds for which a file is kept, unless its owner asks for less."""
 
     @property
     def buffer_limit(self) -> int:
@@ -60,6 +67,10 @@ class GatewaySettings(Struct, frozen=True, kw_only=True):
             raise InvalidRequest("A tenant's share of --max-connections must be at least 2")
         if self.buffer_limit * self.tenant_share < self.max_body:
             raise InvalidRequest("A tenant's share of --max-buffered must be at least --max-body")
+        if self.max_file < 1 or self.file_quota < 1:
+            raise InvalidRequest("--max-file and --file-quota must be above 0")
+        if not 0 < self.file_expiry <= 3650 * 86_400:
+            raise InvalidRequest("--file-expiry must be above 0 seconds, and at most ten years")
         for origin in self.cors_origins:
             if not _ORIGIN.fullmatch(origin):
                 raise InvalidRequest(f"{origin!r} is not an origin, such as https://app.example.com or *")

@@ -32,6 +32,7 @@ def run(
     host: str,
     port: int,
     no_auth: bool,
+    files: str | None,
 ) -> NoReturn:
     upstreams = [(f"The worker for {_address(url)}", url) for url in engines]
     _check_free(host, port)
@@ -59,10 +60,13 @@ def run(
 
         port = port or free_port()
         flags = ["--no-auth"] if no_auth else []
+        flags += ["--files", files] if files else []
         gateway = start("The gateway", "gateway", "--host", host, "--port", str(port), *flags)
         gateway.wait_until(lambda: listening(host, port))
         say(f"Serving {', '.join(served) or 'no model yet'}. Ctrl-C stops everything.")
-        print(f"http://[{host}]:{port}/v1" if ":" in host else f"http://{host}:{port}/v1", flush=True)
+        origin = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+        say(f"The console is at {origin}/console")
+        print(f"{origin}/v1", flush=True)
         _watch([*essential, gateway], workers)
 
 

@@ -43,6 +43,7 @@ def test_it_starts_redis_and_lets_an_open_stream_finish_on_ctrl_c(rig):
     up = Up(rig, "--engine", engine.url)
     client = up.client()
     until(lambda: client.models.list().data)
+    assert f"The console is at http://127.0.0.1:{client.base_url.port}/console\n" in up.process.log
     engine.inject("hold", after=3)
     stream = client.chat.completions.create(model="m", messages=HI, stream=True, max_tokens=10)
 

@@ -220,5 +220,18 @@ GATEWAY_KEYS = {
     "tenant_recent": RedisKey("tenant-recent:NAME", "list", "expires", "The same for a tenant"),
     "receipt": RedisKey("receipt:CALL", "string", "expires",
         "Says that a call was applied, so that repeating it after a lost reply changes nothing"),
+
+    # Files and batches. Each index expires with the last record that it lists.
+    "record": RedisKey("record:ID", "string", "expires", "One of the records in files.py, as JSON"),
+    "files": RedisKey("files:TENANT", "zset", "expires", "The ids of its listed files, which sort by time"),
+    "batches": RedisKey("batches:TENANT", "zset", "expires", "The same for its batches"),
+    "discards": RedisKey("discards:TENANT", "zset", "expires", "Its files and batches, by `discard_at`"),
+    "stored_bytes": RedisKey("bytes:TENANT", "hash", "expires", "What counts toward its quota",
+        {"total": HashField("The sum of the others"), "ID": HashField("A file's or a batch's `charge`")}),
+    "purges": RedisKey("purges:STORE", "zset", "expires", "A file store's files and batches, by `purge_at`"),
+    "leases": RedisKey("leases:QUEUE", "zset", "expires",
+        "Unfinished batches, by `lease_until`. QUEUE is STORE:TENANT"),
+    "batch_tenants": RedisKey("batch-tenants:STORE", "zset", "expires",
+        "The tenants that have such a queue, by its lowest score"),
 }
 # fmt: on

@@ -1,6 +1,6 @@
 """Make your LLM servers act as one, on Redis Streams.
 
-The functions here share one client, which finds Redis at FABRIC_REDIS_URL:
+The functions here share one client, which finds a gateway at FABRIC_URL or Redis at FABRIC_REDIS_URL:
 
     import fabric
 

@@ -1,7 +1,7 @@
 """Every error that the fabric raises.
 
 FabricError
-├── BusUnavailable      Redis cannot be reached, or refuses this user
+├── BusUnavailable      Redis or every gateway cannot be reached, or refuses this user or key
 ├── InvalidRequest      the caller's mistake, found before any engine saw it
 ├── UnknownModel
 ├── QueueFull
@@ -27,7 +27,7 @@ class FabricError(Exception):
 
 
 class BusUnavailable(FabricError):
-    """Redis cannot be reached, or refuses this user."""
+    """Redis or every gateway cannot be reached, or refuses this user or key."""
 
     code = "bus_unavailable"
 

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 import typer
 
-from fabric.cli._options import RedisUrl
+from fabric.cli._options import GatewayUrls, RedisUrl
 from fabric.core.session import MAX_BODY
 from fabric.errors import InvalidRequest
 from fabric.sdk.blocking import Client
@@ -29,6 +29,7 @@ def command(
     timeout: Annotated[
         float | None, typer.Option(envvar="FABRIC_TIMEOUT", help="Seconds for it all.  [default: 3600]")
     ] = None,
+    url: GatewayUrls = None,
     redis: RedisUrl = None,
 ) -> None:
     """Stream an answer to stdout."""
@@ -42,7 +43,10 @@ def command(
         sys.stdout.reconfigure(errors="replace")
     show = _escape_controls if sys.stdout.isatty() else str
     last = "\n"
-    with Client(redis) as client, client.stream(prompt, model=model, system=system, **keywords) as chunks:
+    with (
+        Client(url or redis) as client,
+        client.stream(prompt, model=model, system=system, **keywords) as chunks,
+    ):
         try:
             for chunk in chunks:
                 print(show(chunk.text), end="", flush=True)

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import NamedTuple, Protocol, Self
 
 from fabric.bus import journal
-from fabric.bus.schema import Delivery, Position, ReadResult, Spec
+from fabric.bus.schema import Delivery, Position, ReadResult
 from fabric.errors import FabricError, InvalidRequest, JobCancelled, StreamInterrupted
 from fabric.jobs import Head, JobResult
 
@@ -33,11 +33,24 @@ def parse_cursor(cursor: str) -> tuple[str, int]:
     return match[1], int(match[2])
 
 
+class Described(Protocol):
+    """What a feed knows of its job from the start."""
+
+    @property
+    def model(self) -> str: ...
+
+    @property
+    def route(self) -> str: ...
+
+    @property
+    def streamed(self) -> bool: ...
+
+
 class FeedOwner(Protocol):
-    """What a feed needs of its inbox."""
+    """What fills a feed: an inbox on Redis, or the SDK's reader of a gateway."""
 
     def refresh(self, feed: "Feed") -> None:
-        """Soon reads the job's stream from the feed's `position()`, and passes that to `catch_up`."""
+        """The feed is behind and has room. Soon gives it the job's output from its `position()` on."""
 
     def release(self, feed: "Feed") -> None:
         """The feed has ended, and needs no more deliveries."""
@@ -50,7 +63,9 @@ class Feed:
     reading the job's stream. So a publish is only a hint, and the stream is the truth.
     """
 
-    def __init__(self, owner: FeedOwner, job_id: str, spec: Spec, after: tuple[str, int] = ("", 0)) -> None:
+    def __init__(
+        self, owner: FeedOwner, job_id: str, spec: Described, after: tuple[str, int] = ("", 0)
+    ) -> None:
         self.job_id, self.model, self.route, self.streamed = job_id, spec.model, spec.route, spec.streamed
         self.head: Head | None = None
         self.outcome: JobResult | None = None
@@ -106,18 +121,18 @@ class Feed:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    # The methods below are called by the inbox.
+    # The methods below are called by the owner.
 
     def deliver(self, delivery: Delivery) -> None:
         # Only the first delivery has the head, so a feed that began at a cursor must read that first.
         joins = not self._offset or (delivery.attempt == self.attempt and self.head is not None)
-        if delivery.offset != self._offset or not joins or self._full():
+        if delivery.offset != self._offset or not joins or self.full():
             return self.fall_behind()
         self.head = self.head or delivery.head
         if delivery.data:
-            self._take(delivery.attempt, delivery.data)
+            self.take(delivery.attempt, delivery.data)
         if delivery.outcome:
-            self._conclude(delivery.outcome)
+            self.conclude(delivery.outcome)
         return None
 
     def deliver_record(self, attempt: str, offset: int, base_size: int, deltas: bytes) -> None:
@@ -125,18 +140,18 @@ class Feed:
         base_start = len(self._latest) - base_size
         joins = offset == self._offset and attempt == self.attempt and base_start >= 0
         if joins and self.head is not None and self._buffered < BUFFER:
-            self._take(attempt, journal.expand(self._latest[base_start:], deltas))
+            self.take(attempt, journal.expand(self._latest[base_start:], deltas))
         else:
             self.fall_behind()
 
     def fall_behind(self) -> None:
         self._behind = True
-        if not self._full():
+        if not self.full():
             self._owner.refresh(self)
 
     def position(self) -> Position:
         behind, self._behind = self._behind, False
-        return Position(self.job_id, self.attempt, self._offset, 0 if self._full() else BUFFER, behind=behind)
+        return Position(self.job_id, self.attempt, self._offset, 0 if self.full() else BUFFER, behind=behind)
 
     def catch_up(self, asked: Position, result: ReadResult) -> None:
         if (asked.attempt, asked.offset) != (self.attempt, self._offset):  # deliveries came meanwhile
@@ -145,11 +160,11 @@ class Feed:
         elif result.verdict == "found":
             self.head = self.head or result.head
             for attempt, data in result.pieces:
-                self._take(attempt, data)
+                self.take(attempt, data)
             if result.size > self._offset:
                 self.fall_behind()
             elif result.outcome:
-                self._conclude(result.outcome)
+                self.conclude(result.outcome)
         elif self.begun:
             message = "Redis lost part of this answer, so it cannot go on faithfully. Send the request again."
             self.end(StreamInterrupted(message, job_id=self.job_id))
@@ -170,14 +185,14 @@ class Feed:
             if self._watcher:
                 self._watcher(error)
 
-    def _conclude(self, outcome: JobResult) -> None:
+    def conclude(self, outcome: JobResult) -> None:
         self.outcome = outcome
         self.end(outcome.error(self.job_id))
 
-    def _full(self) -> bool:
+    def full(self) -> bool:
         return self._buffered >= BUFFER and self.streamed
 
-    def _take(self, attempt: str, data: bytes) -> None:
+    def take(self, attempt: str, data: bytes) -> None:
         offset = self._offset
         self.attempt, self._offset, self._latest = attempt, offset + len(data), data
         if self._tap and self._tap(data):

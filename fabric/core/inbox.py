@@ -13,9 +13,9 @@ import msgspec
 from fabric.bus import journal, producer
 from fabric.bus.admission import check_admission
 from fabric.bus.batcher import MAX_ITEMS
-from fabric.bus.errors import RateLimitedLog
+from fabric.bus.errors import RateLimitedLog, TooFewReplicas
 from fabric.bus.schema import Admission, Position, Submission
-from fabric.bus.scripts import READER_POLL
+from fabric.bus.schema.messages import READER_POLL
 from fabric.bus.shard import Shard
 from fabric.bus.versions import UpgradeRequired
 from fabric.core.feed import Feed
@@ -43,6 +43,8 @@ class _FeedState:
     """Kept until output begins, to submit again should Redis forget the job."""
     admission: asyncio.Future[tuple[Admission, str]] | None = None
     """Redis's answer to the submission, until it has come."""
+    remote: bool = False
+    """Whether the caller is a gateway's client, which stays with the job when this feed is closed."""
     ephemeral: bool = False
     """Whether only this call knows the job, so that it can be deleted once it has been read."""
     refresh_deferred: bool = False
@@ -69,13 +71,15 @@ class Inbox:
         check_admission(submission.spec, admission)
         return job
 
-    async def call(self, submission: Submission, replicas: int = 0) -> Feed:
+    async def call(self, submission: Submission, replicas: int = 0, *, remote: bool = False) -> Feed:
         feed, now = Feed(self, submission.job, submission.spec), time.monotonic()
         self._add(feed, state := _FeedState(now + submission.spec.timeout / 1000, now, submission=submission))
-        state.ephemeral = not (submission.spec.keep or submission.spec.idempotency_hash)
+        state.remote = remote
+        state.ephemeral = not (remote or submission.spec.keep or submission.spec.idempotency_hash)
         try:
             await self._attach(feed, state, submission, replicas)
-        except BaseException:
+        except BaseException as error:
+            state.remote &= not isinstance(error, TooFewReplicas)  # that job must not run
             feed.close()
             raise
         return feed
@@ -88,6 +92,13 @@ class Inbox:
         self._add(feed, _FeedState(now + about.seconds_left, now))
         feed.fall_behind()
         return feed
+
+    async def touch(self, job: str) -> None:
+        await producer.read(self._shard, self._id, [Position(job, "", 0, 0)])
+
+    async def leave_for(self, callers: list[tuple[str, str]]) -> None:
+        """Each is a job, and the id under which a remote caller submitted it."""
+        await producer.leave(self._shard, self._id, [(job, caller, False, False) for job, caller in callers])
 
     async def aclose(self) -> None:
         with contextlib.suppress(TimeoutError):  # Redis then cancels the jobs after `caller_grace`
@@ -243,7 +254,7 @@ class Inbox:
 
     def _leave(self, job: str, state: _FeedState, *, finished: bool) -> None:
         """Tells Redis that a feed is gone: at once if that cancels its job, else batched at the next tick."""
-        self._leaves.append((job, state.caller, finished and state.ephemeral))
+        self._leaves.append((job, "" if state.remote else state.caller, finished and state.ephemeral))
         if not (finished and len(self._leaves) < MAX_ITEMS and "tick" in self._tasks):
             self._send_leaves()
 

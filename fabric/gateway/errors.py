@@ -106,7 +106,7 @@ def routing_error(request: web.Request, error: web.HTTPException) -> FabricError
     elif path.startswith("/v1/v1/") and path.removeprefix("/v1") in served:
         hint = "An Anthropic client's base URL does not end in /v1"
     else:
-        hint = f"It serves {', '.join(served)} and /v1/jobs/ID"
+        hint = f"It serves {', '.join(served)}, /console and the routes in /openapi.json"
     return UnknownRoute(f"This gateway has no route {path[:256]!r}. {hint}")
 
 

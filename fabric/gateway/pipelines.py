@@ -85,7 +85,7 @@ async def _open(
     with_usage = isinstance(stream_options, dict) and bool(stream_options.get("include_usage"))
     output = completion.events(with_usage) if request.streamed else completion.unary()
     async with contextlib.aclosing(output):
-        yield _PipelineSource(completion.id, request.streamed, output)
+        yield _PipelineSource(completion.id, pipeline.name, request.streamed, output)
 
 
 def _job_options(options: JobOptions) -> Data:
@@ -206,8 +206,8 @@ class _PipelineSource:
     head: Head | None = None
     outcome = None
 
-    def __init__(self, job_id: str, streamed: bool, output: AsyncGenerator[bytes, None]) -> None:
-        self.job_id, self.streamed = job_id, streamed
+    def __init__(self, job_id: str, model: str, streamed: bool, output: AsyncGenerator[bytes, None]) -> None:
+        self.job_id, self.model, self.streamed = job_id, model, streamed
         self._output = output
 
     async def read(self, tap: Callable[[bytes], bool] | None = None) -> Piece | None:

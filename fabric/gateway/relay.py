@@ -36,7 +36,7 @@ from fabric.protocol import sse
 END = "end"
 """The id of an event after which a job has no more to say."""
 
-_HIGH_WATER = 2**16  # the transport's own limit, above which `drain` waits
+HIGH_WATER = 2**16  # the transport's own limit, above which `drain` waits
 _DONE = sse.encode(sse.DONE)
 _NO_HEAD = Head(200, "")
 _EVENT_STREAM = Head(200, sse.CONTENT_TYPE)
@@ -140,6 +140,8 @@ class Relay:
     If that wait is long, `KeepAlive` sends the status line early, with `start_early`.
     """
 
+    resumable = False
+    """Whether the job goes on when the client hangs up."""
     _COMMENT = b": keep-alive\n\n"
 
     def __init__(
@@ -165,28 +167,31 @@ class Relay:
 
         A stream is in `watched` while it runs, to be given keep-alives.
         """
-        source = self.source
         try:
-            if not source.streamed:
-                piece = await source.read()
-                return self._unary(source.head or _NO_HEAD, piece.data if piece else b"")
-            watched.add(self)
-            # Tokens go through the tap. A piece comes back here only when the tap declines it.
-            while piece := await source.read(self._tap):
-                if not self._fits_stream():
-                    raise EngineError("The engine did not answer this streamed request with SSE events")
-                data = self._encode(piece)
-                if self._is_last(piece):
-                    self._write(data, last=True)
-                elif data:
-                    self._write(data)
-                    await self._request.writer.drain()
-            return self._empty() if self.stream is None else self.stream
+            return await self._send(watched)
         except BaseException:
             self._request[FAILED_RELAY] = self
             raise
         finally:
             watched.discard(self)
+
+    async def _send(self, watched: set["Relay"]) -> web.StreamResponse:
+        source = self.source
+        if not source.streamed:
+            piece = await source.read()
+            return self._unary(source.head or _NO_HEAD, piece.data if piece else b"")
+        watched.add(self)
+        # Tokens go through the tap. A piece comes back here only when the tap declines it.
+        while piece := await source.read(self._tap):
+            if not self._fits_stream():
+                raise EngineError("The engine did not answer this streamed request with SSE events")
+            data = self._encode(piece)
+            if self._is_last(piece):
+                self._write(data, last=True)
+            elif data:
+                self._write(data)
+                await self._request.writer.drain()
+        return self._empty() if self.stream is None else self.stream
 
     def fail(self, error: FabricError) -> web.StreamResponse:
         """Ends the reply with the error, in the best way that is still open."""
@@ -221,7 +226,7 @@ class Relay:
             self._write(data)
             return True
         # It also takes the first output after an early start, to check its type.
-        if not self.first_output or self._transport.get_write_buffer_size() > _HIGH_WATER:
+        if not self.first_output or self._transport.get_write_buffer_size() > HIGH_WATER:
             return False
         self._last, self.silence = data, 0.0
         self.stream.write_nowait(data)
@@ -232,9 +237,12 @@ class Relay:
         stream = self._start(self.source.head or _NO_HEAD) if self.stream is None else self.stream
         (stream.end if last else stream.write_nowait)(data)
         if self.first_output is None:
-            self.first_output = time.monotonic()
-            if self._on_first_output:
-                self._on_first_output()
+            self._note_first_output()
+
+    def _note_first_output(self) -> None:
+        self.first_output = time.monotonic()
+        if self._on_first_output:
+            self._on_first_output()
 
     def _start(self, head: Head) -> DirectResponse:
         self.stream, self.silence = DirectResponse(self._request, self._transport, head, self._headers), 0.0
@@ -266,6 +274,7 @@ class Relay:
 class ResumableRelay(Relay):
     """Gives each event of a detached job an id, after which any gateway can carry on."""
 
+    resumable = True
     # Once it has seen an id, OpenAI's client takes any blank line for an event, and fails on it.
     _COMMENT = b": keep-alive\n"
 

@@ -16,6 +16,9 @@ class Source(Protocol):
     def job_id(self) -> str: ...
 
     @property
+    def model(self) -> str: ...
+
+    @property
     def route(self) -> str: ...
 
     @property

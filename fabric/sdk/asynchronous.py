@@ -2,7 +2,7 @@
 
 import asyncio
 import contextlib
-from collections.abc import AsyncIterable, Iterable, Mapping
+from collections.abc import AsyncIterable, Iterable, Mapping, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any, Self
 
@@ -14,7 +14,7 @@ from fabric.sdk import bodies
 from fabric.sdk.bodies import Prompt
 from fabric.sdk.mapping import AsyncMap
 from fabric.sdk.results import Embeddings, Result, decode
-from fabric.sdk.sessions import SessionPerLoop
+from fabric.sdk.sessions import SessionPerLoop, session_factory
 from fabric.sdk.streams import AsyncByteStream, AsyncStream
 
 if TYPE_CHECKING:
@@ -50,7 +50,7 @@ class AsyncJob:
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(timeout):
                 return await self.stream().result()
-        where = "Redis does not answer"
+        where = "the fabric does not answer"
         with contextlib.suppress(TimeoutError, BusUnavailable):
             async with asyncio.timeout(STATUS_SECONDS):
                 status = await self.status()
@@ -82,8 +82,9 @@ class AsyncClient:
 
     def __init__(
         self,
-        url: "str | Redis | Session | None" = None,
+        url: "str | Sequence[str] | Redis | Session | None" = None,
         *,
+        api_key: str | None = None,
         redis: "str | Redis | None" = None,
         name: str | None = None,
         max_body: int = MAX_BODY,
@@ -91,23 +92,20 @@ class AsyncClient:
     ) -> None:
         """
         Args:
-            url: Redis's, by default FABRIC_REDIS_URL or redis://127.0.0.1:6379.
+            url: A gateway's, a list of several gateways', or Redis's. By default FABRIC_URL, or else
+                FABRIC_REDIS_URL, or else redis://127.0.0.1:6379.
+            api_key: For a gateway. By default FABRIC_API_KEY.
             redis: Your own `redis.asyncio` client, which is left open. It can also stand for the URL.
             name: What Redis's CLIENT LIST calls this client.
             max_body: The most bytes that a request may have. By default 32 MiB.
             defaults: Job options for the calls that do not give their own.
         """
-        if url is not None and redis is not None:
-            raise InvalidRequest("Give a client `url` or `redis`, not both")
         if type(max_body) is not int or max_body < 1:
             raise InvalidRequest(f"max_body must be a number of bytes, not {max_body!r:.60}")
-        where = url if redis is None else redis
         bodies.job_options(defaults)
         self._defaults = defaults
-        self._borrowed = isinstance(where, Session)
-        self._sessions = SessionPerLoop(
-            lambda: where if isinstance(where, Session) else Session(where, name=name, max_body=max_body)
-        )
+        self._borrowed = isinstance(url or redis, Session)
+        self._sessions = SessionPerLoop(session_factory(url, redis, api_key, name, max_body))
 
     async def __aenter__(self) -> Self:
         return self
@@ -255,14 +253,16 @@ class AsyncClient:
     async def available(self, model: str | None = None, *, requires: Iterable[str] = ()) -> bool:
         """Whether a live, healthy worker has the model (or any) and the capabilities.
 
-        False also when Redis cannot be reached, so that it can choose a local fallback.
+        False also when the fabric cannot be reached, so that it can choose a local fallback.
         """
         name, needs = bodies.model_name(model), bodies.job_options({"requires": requires}).requires
         try:
-            workers = await self.workers()
+            fleet = await self._sessions.current.fleet()
         except BusUnavailable:
             return False
-        return any(worker.serves(name or own, needs) for worker in workers for own in worker.models)
+        if name:
+            return bool(fleet.workers_for(name, needs))
+        return any(worker.serves(own, needs) for worker in fleet.workers for own in worker.models)
 
     async def workers(self) -> list[WorkerStatus]:
         """The workers with a live heartbeat."""

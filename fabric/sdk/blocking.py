@@ -5,7 +5,7 @@ import os
 import threading
 import weakref
 from collections import deque
-from collections.abc import Awaitable, Callable, Generator, Iterable
+from collections.abc import Awaitable, Callable, Generator, Iterable, Sequence
 from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, Self, TypeVar
 
 from fabric.core.session import MAX_BODY
@@ -160,8 +160,9 @@ class Client:
 
     def __init__(
         self,
-        url: "str | Redis | None" = None,
+        url: "str | Sequence[str] | Redis | None" = None,
         *,
+        api_key: str | None = None,
         redis: "str | Redis | None" = None,
         name: str | None = None,
         max_body: int = MAX_BODY,
@@ -169,14 +170,16 @@ class Client:
     ) -> None:
         """
         Args:
-            url: Redis's, by default FABRIC_REDIS_URL or redis://127.0.0.1:6379.
+            url: A gateway's, a list of several gateways', or Redis's. By default FABRIC_URL, or else
+                FABRIC_REDIS_URL, or else redis://127.0.0.1:6379.
+            api_key: For a gateway. By default FABRIC_API_KEY.
             redis: Your own `redis.asyncio` client, which is left open. It can also stand for the URL.
             name: What Redis's CLIENT LIST calls this client.
             max_body: The most bytes that a request may have. By default 32 MiB.
             defaults: Job options for the calls that do not give their own.
         """
         self._make = functools.partial(
-            AsyncClient, url, redis=redis, name=name, max_body=max_body, **defaults
+            AsyncClient, url, api_key=api_key, redis=redis, name=name, max_body=max_body, **defaults
         )
         self._make()  # a bad argument is reported here, though nothing starts before the first call
         self._portal: Portal | None = None

@@ -16,6 +16,12 @@ Prompt: TypeAlias = str | Sequence[Mapping[str, Any]]
 _OPTIONS = frozenset(JobOptions.__struct_fields__)
 
 
+class GivenOptions(JobOptions, frozen=True, kw_only=True):
+    """Over HTTP, an option that is given overrules the key's default, even with the fabric's own."""
+
+    given: tuple[str, ...] = ()
+
+
 def split(keywords: Mapping[str, Any], defaults: Mapping[str, Any]) -> tuple[JobOptions, dict[str, Any]]:
     """The job options among the keywords, and the rest, which are fields of the body."""
     fields = {name: value for name, value in keywords.items() if name not in _OPTIONS}
@@ -36,7 +42,7 @@ def job_options(values: Mapping[str, Any]) -> JobOptions:
         msgspec.json.encode(options)
     except UnicodeEncodeError:
         raise InvalidRequest("Bad job option: its text is not valid Unicode") from None
-    return options
+    return GivenOptions(**msgspec.structs.asdict(options), given=tuple(values))
 
 
 def encode(body: object) -> bytes:

@@ -5,9 +5,11 @@ import os
 from fabric.sdk.blocking import Client
 from fabric.sdk.portal import Portal
 
+_VARIABLES = "FABRIC_URL", "FABRIC_API_KEY", "FABRIC_REDIS_URL", "FABRIC_NAMESPACE"
+
 
 class DefaultClient(Client):
-    """Reads the environment when it is used: a notebook often sets FABRIC_REDIS_URL after a first try."""
+    """Reads the environment when it is used: a notebook often sets FABRIC_URL after a first try."""
 
     def __init__(self) -> None:
         self._clients: dict[tuple[str | None, ...], Client] = {}
@@ -17,7 +19,7 @@ class DefaultClient(Client):
 
     @property
     def portal(self) -> Portal:
-        where = os.environ.get("FABRIC_REDIS_URL"), os.environ.get("FABRIC_NAMESPACE")
+        where = tuple(os.environ.get(name) for name in _VARIABLES)
         return (self._clients.get(where) or self._clients.setdefault(where, Client())).portal
 
 

@@ -4,14 +4,16 @@ import asyncio
 import contextlib
 import io
 import os
+import socket
 import urllib.request
-from collections.abc import AsyncIterator, Callable, Iterable, Mapping, Sequence
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterable, Mapping, Sequence
 from types import SimpleNamespace
 from typing import Any, Self, TypeAlias
 from urllib.parse import quote, urlencode, urlsplit
 
 import aiohttp
 import msgspec
+from aiohttp.abc import ResolveResult
 from msgspec import Struct
 
 from fabric.bus.errors import BusRefused
@@ -30,6 +32,10 @@ _MAX_ERROR = 2**16
 _LARGE_BODY = 2**16
 _BROKEN = (aiohttp.ClientError, TimeoutError)
 _NOT_CONNECTED = (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError)
+
+
+class Unanswered(BusUnavailable):
+    """A gateway may have acted on the request, and its reply was lost."""
 
 
 class _ErrorReply(Struct):
@@ -65,9 +71,9 @@ class Gateways:
         await self.aclose()
 
     async def aclose(self) -> None:
-        http, self._http = self._http, None
-        if http:
-            await http.close()
+        if self._http:
+            self._http = None
+            await self._lifetime.aclose()
 
     async def call(
         self, method: str, path: str, *, json: object = None, reply: Any = Any, **options: Any
@@ -122,7 +128,8 @@ class Gateways:
             if received and not repeatable:
                 raise failures[-1]
         else:
-            raise BusUnavailable("; ".join(dict.fromkeys(map(str, failures))))
+            lost = any(isinstance(failure, Unanswered) for failure in failures)
+            raise (Unanswered if lost else BusUnavailable)("; ".join(dict.fromkeys(map(str, failures))))
         try:
             async with response:
                 yield response
@@ -145,7 +152,7 @@ class Gateways:
         async with asyncio.timeout(limit) as stall:
             upload = {"stall": stall, "limit": limit}
             try:
-                response = await self._session().request(
+                response = await (await self._session()).request(
                     method,
                     url + path,
                     headers=headers,
@@ -166,17 +173,42 @@ class Gateways:
         if self.urls[self._current] == url:
             self._current = (self._current + 1) % len(self.urls)
 
-    def _session(self) -> aiohttp.ClientSession:
+    async def _session(self) -> aiohttp.ClientSession:
         if self._http is None:
-            progress = aiohttp.TraceConfig()
-            progress.on_request_chunk_sent.append(_chunk_sent)
-            self._http = aiohttp.ClientSession(
-                connector=aiohttp.TCPConnector(limit=0),
-                headers=self._headers,
-                cookie_jar=aiohttp.DummyCookieJar(),
-                trace_configs=[progress],
-            )
+            self._lifetime = _open_session(self._headers)
+            self._http = await anext(self._lifetime)
         return self._http
+
+
+async def _open_session(headers: Mapping[str, str]) -> AsyncGenerator[aiohttp.ClientSession, None]:
+    """A generator, since asyncio closes one that is dropped or whose loop ends. aiohttp would only warn."""
+    progress = aiohttp.TraceConfig()
+    progress.on_request_chunk_sent.append(_chunk_sent)
+    async with aiohttp.ClientSession(
+        connector=aiohttp.TCPConnector(limit=0, resolver=_Resolver()),
+        headers=headers,
+        cookie_jar=aiohttp.DummyCookieJar(),
+        trace_configs=[progress],
+    ) as session:
+        yield session
+
+
+class _Resolver(aiohttp.ThreadedResolver):
+    """Repeats its last answer at the interpreter's exit, when jobs are cancelled but no thread can start."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._last: dict[tuple[str, int], list[ResolveResult]] = {}
+
+    async def resolve(
+        self, host: str, port: int = 0, family: socket.AddressFamily = socket.AF_INET
+    ) -> list[ResolveResult]:
+        try:
+            self._last[host, port] = await super().resolve(host, port, family)
+        except RuntimeError as error:
+            if (host, port) not in self._last:
+                raise OSError(str(error)) from None
+        return self._last[host, port]
 
 
 async def _chunk_sent(_: aiohttp.ClientSession, context: SimpleNamespace, __: object) -> None:
@@ -206,7 +238,9 @@ def _broken(url: str, error: Exception) -> BusUnavailable:
         why = "does not answer"
     else:
         why = f"broke off its reply ({type(error).__name__})"
-    return BusUnavailable(f"The gateway at {url} {why}")
+    return (BusUnavailable if isinstance(error, _NOT_CONNECTED) else Unanswered)(
+        f"The gateway at {url} {why}"
+    )
 
 
 async def _start_of(response: aiohttp.ClientResponse) -> bytes:
@@ -228,5 +262,5 @@ def _error(url: str, response: aiohttp.ClientResponse, content: bytes) -> Fabric
             f"{url} redirects to {headers.get('Location', '')!r:.200}. Give the gateway's own URL"
         )
     # This is a proxy's reply, or that of some other server.
-    kind = BusUnavailable if status >= 500 else kind_of(status) if status in (408, 413, 429) else BusRefused
+    kind = Unanswered if status >= 500 else kind_of(status) if status in (408, 413, 429) else BusRefused
     return kind(f"{url} answered with HTTP {status}, and not as a gateway does")

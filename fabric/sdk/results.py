@@ -86,8 +86,7 @@ class BaseResult:
         """The reply with every field: its JSON, a list of its events if it was a stream, or else bytes."""
         if not sse.is_stream(self.content_type):
             return decode(self.content, self.content_type)
-        payloads = (sse.payload(event) for _, event in sse.split(self.content))
-        return [decode(data) for data in payloads if data and data != sse.DONE]
+        return [decode(data) for data in sse.payloads(self.content) if data and data != sse.DONE]
 
 
 @dataclass(frozen=True, kw_only=True)

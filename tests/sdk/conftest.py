@@ -26,13 +26,42 @@ def engine(pool):
     until(lambda: not any(model.queued or model.running for model in pool.fleet().models), timeout=20)
 
 
+@pytest.fixture(scope="module")
+def gateway(pool):
+    """A gateway of the pool's, with no keys."""
+    process = pool.gateway()
+    yield process
+    assert "Traceback" not in process.log
+
+
+@pytest.fixture(params=["redis", "http"])
+def transport(request):
+    return request.param
+
+
 @pytest.fixture
-def client(pool, engine):
-    with fabric.Client(pool.url) as client:
+def url(request, pool, transport):
+    """Where a client finds the pool. A test that uses it runs on both transports."""
+    return pool.url if transport == "redis" else request.getfixturevalue("gateway").url
+
+
+@pytest.fixture
+def variables(url, transport):
+    """The same, for a process."""
+    return (
+        {"FABRIC_REDIS_URL": url}
+        if transport == "redis"
+        else {"FABRIC_URL": url, "FABRIC_REDIS_URL": "unused"}
+    )
+
+
+@pytest.fixture
+def client(url, engine):
+    with fabric.Client(url) as client:
         yield client
 
 
 @pytest.fixture
-async def aclient(pool, engine):
-    async with fabric.AsyncClient(pool.url) as client:
+async def aclient(url, engine):
+    async with fabric.AsyncClient(url) as client:
         yield client

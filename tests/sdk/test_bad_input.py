@@ -7,9 +7,11 @@ from tests.support import free_port
 
 
 @pytest.fixture
-def nowhere():
-    """A client with no Redis: what it refuses, it refuses without asking."""
-    with fabric.Client(f"redis://:hunter2@127.0.0.1:{free_port()}") as client:
+def nowhere(transport):
+    """A client with no Redis or gateway: what it refuses, it refuses without asking."""
+    at = f"127.0.0.1:{free_port()}"
+    url, key = (f"redis://:hunter2@{at}", None) if transport == "redis" else (f"http://{at}", "hunter2")
+    with fabric.Client(url, api_key=key) as client:
         yield client
 
 
@@ -63,7 +65,10 @@ def test_a_mistake_is_named(nowhere, method, prompt, keywords, named):
         lambda client: client.job("x").result(timeout=-1),
         lambda client: client.job("x").stream(after=3),
         lambda client: client.job("x").cancel(reason=7),
-        lambda _: fabric.Client("http://127.0.0.1"),
+        lambda _: fabric.Client("ftp://127.0.0.1"),
+        lambda _: fabric.Client(["http://a", "redis://b"]),
+        lambda _: fabric.Client("http://a", api_key="two\nlines"),
+        lambda _: fabric.Client("redis://a", api_key="fk-1"),
         lambda _: fabric.Client(prority=1),
         lambda _: fabric.Client(max_body="1M"),
         lambda _: fabric.Client("redis://a", redis="redis://b"),
@@ -74,7 +79,7 @@ def test_other_mistakes(nowhere, mistake):
         mistake(nowhere)
 
 
-def test_no_redis(nowhere):
+def test_nothing_answers(nowhere):
     with pytest.raises(fabric.BusUnavailable, match=r"127\.0\.0\.1") as caught:
         nowhere.generate("hi", model="m")
     assert "hunter2" not in str(caught.value)
@@ -104,8 +109,8 @@ def test_an_oversized_body_or_undeclared_route_reaches_no_engine(client, engine)
     assert engine.requests() == []
 
 
-def test_the_limit_on_a_body_can_be_set(pool, engine):
-    with fabric.Client(pool.url, max_body=200) as client:
+def test_the_limit_on_a_body_can_be_set(url, engine):
+    with fabric.Client(url, max_body=200) as client:
         assert client.generate("a", model="m").text
         with pytest.raises(fabric.InvalidRequest, match="limit is 200"):
             client.generate("a" * 200, model="m")

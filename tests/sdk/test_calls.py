@@ -106,19 +106,19 @@ def test_a_queue_timeout_says_what_the_job_waited_for(client):
         client.generate("hi", model="m", requires=["tpu"], queue_timeout=0.2)
 
 
-def test_an_idempotency_key_gives_the_same_job(client, engine):
-    first = client.generate("hi", model="m", top_k=1, top_p=1, idempotency_key="once")
-    second = client.generate("hi", model="m", top_p=1, top_k=1, idempotency_key="once")
+def test_an_idempotency_key_gives_the_same_job(client, engine, transport):
+    first = client.generate("hi", model="m", top_k=1, top_p=1, idempotency_key=transport)
+    second = client.generate("hi", model="m", top_p=1, top_k=1, idempotency_key=transport)
     assert (first.job_id, first.text, engine.stats().requests) == (second.job_id, second.text, 1)
     with pytest.raises(fabric.InvalidRequest):
-        client.generate("something else", model="m", idempotency_key="once")
+        client.generate("something else", model="m", idempotency_key=transport)
 
 
-def test_an_idempotency_key_is_free_again_after_a_failure(client, engine):
+def test_an_idempotency_key_is_free_again_after_a_failure(client, engine, transport):
     engine.inject("status", status=400)
     with pytest.raises(fabric.EngineError):
-        client.generate("hi", model="m", idempotency_key="again")
-    assert client.generate("hi", model="m", idempotency_key="again").text
+        client.generate("hi", model="m", idempotency_key=f"again {transport}")
+    assert client.generate("hi", model="m", idempotency_key=f"again {transport}").text
 
 
 def test_threads_share_a_client(client):
@@ -194,10 +194,11 @@ def test_available_needs_the_model_and_every_capability(client):
     assert (worker.name, worker.state, worker.capacity, worker.capabilities) == ("w", "ready", 4, ("gpu",))
 
 
-def test_the_only_model_need_not_be_named_and_waits_for_its_workers(rig):
+def test_the_only_model_need_not_be_named_and_waits_for_its_workers(rig, transport):
     engine = rig.engine(models=["llama3:latest"])
     worker = rig.worker(engine)
-    with fabric.Client(rig.url) as client, ThreadPoolExecutor() as threads:
+    url = rig.url if transport == "redis" else rig.gateway().url
+    with fabric.Client(url) as client, ThreadPoolExecutor() as threads:
         assert client.generate("hi").model == client.generate("hi", model="llama3").model == "llama3:latest"
         worker.terminate()
         until(lambda: not client.available("llama3"))
@@ -206,9 +207,9 @@ def test_the_only_model_need_not_be_named_and_waits_for_its_workers(rig):
         assert waiting.result().text
 
 
-def test_arguments_may_be_spelled_as_other_clients_have_them(pool, engine):
+def test_arguments_may_be_spelled_as_other_clients_have_them(url, engine):
     messages = [{"role": "user", "content": "hi"}]
-    with fabric.Client(url=pool.url, tenant="acme") as client:
+    with fabric.Client(url=url, tenant="acme") as client:
         job = client.submit(messages=messages, model="m", requires="gpu", tenant=None, priority=None)
         assert read(job.result().text).answers("hi")
         assert (job.status().requires, job.status().tenant, job.status().priority) == (("gpu",), "acme", 0)

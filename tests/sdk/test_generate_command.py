@@ -9,16 +9,20 @@ from tests.sdk.events import DONE, say
 from tests.support import free_port, until
 
 
-def test_it_prints_the_answer_and_nothing_else(pool, engine):
-    done = pool.cli("generate", "-", "--model", "m", "--max-tokens", 3, input="\ufeffPourquoi é?")
+def test_it_prints_the_answer_and_nothing_else(pool, engine, variables):
+    done = pool.cli(
+        "generate", "-", "--model", "m", "--max-tokens", 3, input="\ufeffPourquoi é?", env=variables
+    )
     assert (done.returncode, done.stderr) == (0, "")
     assert read(done.stdout.removesuffix("\n")).tokens == 3
     assert engine.requests()[0].json["messages"] == [{"role": "user", "content": "Pourquoi é?"}]
 
 
-def test_it_streams_and_ctrl_c_cancels(pool, engine):
+def test_it_streams_and_ctrl_c_cancels(pool, engine, url, transport):
     engine.inject("hold", after=2)
-    command = pool.spawn("generate", "hi", "--model", "m")
+    command = pool.spawn(
+        "generate", "hi", "--model", "m", "--redis" if transport == "redis" else "--url", url
+    )
     command.until(lambda: command.log.endswith(".1"))
     command.signal(signal.SIGINT)
     assert command.wait() == 130
@@ -51,6 +55,7 @@ def test_control_codes_do_not_reach_a_terminal(pool, engine):
         (["-"], "empty"),
         (["hi", "--timeout", "-1"], "timeout"),
         (["hi", "--redis", "redis://127.0.0.1:{port}"], "127.0.0.1"),
+        (["hi", "--url", "127.0.0.1:{port}"], "http://"),
     ],
 )
 def test_a_mistake_gives_one_line(pool, args, named):

@@ -12,9 +12,9 @@ from fabric.testing import read
 from tests.support import until
 
 
-def test_a_job_outlives_its_client_and_every_reader(pool, client, engine):
+def test_a_job_outlives_its_client_and_every_reader(url, client, engine):
     engine.inject("hold", after=3)
-    with fabric.Client(pool.url) as submitter:
+    with fabric.Client(url) as submitter:
         job = client.job(submitter.submit("hi", model="m").id)
     with job.stream() as left:
         next(left)

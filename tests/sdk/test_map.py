@@ -117,6 +117,7 @@ def test_a_source_that_breaks_loses_no_result(client):
     assert answered(results, "ab")
 
 
+@pytest.mark.parametrize("transport", ["redis"])
 def test_an_outage_is_waited_for_once_and_not_by_each_prompt(client, monkeypatch):
     tries, call = collections.Counter(), Session.call
 
@@ -149,8 +150,10 @@ def test_with_no_redis_a_prompt_is_not_tried_past_its_timeout(rig, monkeypatch):
         assert isinstance(results.result(PATIENCE)[1], fabric.BusUnavailable)
 
 
-def test_an_idempotency_key_makes_a_rerun_free(client, engine):
-    first, second = (list(client.map(["a", "a", "b"], model="m", idempotency_key="run")) for _ in range(2))
+def test_an_idempotency_key_makes_a_rerun_free(client, engine, transport):
+    first, second = (
+        list(client.map(["a", "a", "b"], model="m", idempotency_key=transport)) for _ in range(2)
+    )
     assert (first, engine.stats().requests) == (second, 3)
 
 

@@ -17,12 +17,12 @@ from tests.support.waiting import PATIENCE
 
 
 @pytest.fixture
-def python(pool, engine):
+def python(pool, engine, variables):
     def start(code):
         code = "import fabric\n" + textwrap.dedent(code)
         # Warnings are shown, but for the one that any fork gets in a process with threads.
         flags = "-W", "default", "-W", "ignore:This process:DeprecationWarning"
-        return pool.process(sys.executable, *flags, "-c", code, env={"FABRIC_REDIS_URL": pool.url})
+        return pool.process(sys.executable, *flags, "-c", code, env=variables)
 
     return start
 
@@ -204,9 +204,9 @@ def test_closing_a_client_ends_its_calls_in_other_threads(client, engine):
         client.workers()
 
 
-def test_a_dropped_client_takes_its_thread_along(pool):
+def test_a_dropped_client_takes_its_thread_along(url):
     before = set(threading.enumerate())
-    assert fabric.Client(pool.url).workers()
+    assert fabric.Client(url).workers()
     gc.collect()
     until(lambda: set(threading.enumerate()) <= before)
 
@@ -214,11 +214,12 @@ def test_a_dropped_client_takes_its_thread_along(pool):
 def test_the_functions_follow_a_change_of_the_environment(python):
     script = python("""
         import os
-        url, os.environ["FABRIC_REDIS_URL"] = os.environ["FABRIC_REDIS_URL"], "nonsense"
+        name = "FABRIC_URL" if "FABRIC_URL" in os.environ else "FABRIC_REDIS_URL"
+        url, os.environ[name] = os.environ[name], "nonsense"
         try:
             fabric.workers()
         except fabric.InvalidRequest:
-            os.environ["FABRIC_REDIS_URL"] = url
+            os.environ[name] = url
             print(len(fabric.workers()))
     """)
     assert (script.wait(), script.log) == (0, "1\n")

@@ -7,23 +7,29 @@ from collections.abc import Mapping
 import msgspec
 from aiohttp import web
 
+from fabric import tracing
 from fabric.bus.api_keys import digest
-from fabric.core.session import Session
-from fabric.errors import FabricError, InvalidRequest
+from fabric.core.feed import Feed
+from fabric.core.session import RemoteCaller, Session
+from fabric.errors import FabricError, InvalidRequest, UnknownModel
 from fabric.gateway import body, parsing
 from fabric.gateway.auth import GRANT, Authenticator, Grant
+from fabric.gateway.frame_relay import FrameRelay
 from fabric.gateway.keepalive import KeepAlive
 from fabric.gateway.limits import Reservation, TenantLimits
 from fabric.gateway.monitor import JobLabels, Monitor
+from fabric.gateway.openapi import operation
 from fabric.gateway.rate_limits import RateLimits
 from fabric.gateway.relay import END, Relay, ResumableRelay
 from fabric.gateway.responses import RATE_LIMIT_HEADERS, job_headers, json_response
 from fabric.gateway.routes.jobs import follow
 from fabric.gateway.routes.models import ModelRoutes
+from fabric.gateway.routes.sdk import SdkRoutes, caller_id
 from fabric.gateway.sockets import url_of
 from fabric.gateway.source import SourceFactory
 from fabric.jobs import JobOptions, Request
 from fabric.protocol.routes import STANDARD
+from fabric.sdk import wire
 
 _MIN_KEEP = 1.0  # seconds, so that a quick detached job is still there when its own request reads it
 _HOST = re.compile(r"([\w.-]{1,253}|\[[0-9a-f:.]{2,45}\])(:\d{1,5})?", re.IGNORECASE | re.ASCII)
@@ -48,24 +54,58 @@ class InferenceRoutes:
         self._models = models
         self._pipelines = pipelines
         self._monitor = monitor
+        self._tracer = tracing.tracer()
 
     def routes(self) -> list[web.RouteDef]:
-        return [web.post(path, self.submit, expect_handler=body.defer_continue) for path in STANDARD]
+        return [
+            *(web.post(path, self.submit, expect_handler=body.defer_continue) for path in STANDARD),
+            web.post(wire.JOBS, self.submit_to_any_route, expect_handler=body.defer_continue),
+            *SdkRoutes(self._session, self._limits, self._models).routes(),
+        ]
 
     async def submit(self, request: web.Request) -> web.StreamResponse:
-        grant, asked = request[GRANT], parsing.parse_headers(request.headers)
-        detached = asked.detach or asked.respond_async
+        return await self._serve(request, parsing.parse_headers(request.headers), None)
+
+    @operation(query=wire.JobQuery, body="*/*", reply=wire.FRAMES)
+    async def submit_to_any_route(self, request: web.Request) -> web.StreamResponse:
+        """Makes a job for any route that the workers allow, with the body and its Content-Type as they are.
+
+        X-Fabric-Caller must hold a random token, and a repeat adds `X-Fabric-Repeat: true`. The reply is the
+        job's output as frames, or with `Prefer: respond-async` a 202 with the id of a detached job.
+        """
+        asked, query = parsing.parse_headers(request.headers), parsing.parse_query(request, wire.JobQuery)
+        if not asked.caller:
+            raise InvalidRequest(f"This route needs the header {wire.CALLER}")
+        asked.job_options |= parsing.parse_json(query.options, dict[str, str], "`options`")
+        if not self._tracer:
+            return await self._serve(request, asked, query)
+        with self._tracer.server_span(request.path, request.headers) as set_status:
+            response = await self._serve(request, asked, query)
+            set_status(response.status)
+            return response
+
+    async def _serve(
+        self, request: web.Request, asked: parsing.RequestOptions, query: wire.JobQuery | None
+    ) -> web.StreamResponse:
+        grant, detached = request[GRANT], asked.detach or asked.respond_async
         options = grant.options(asked.job_options, detached)
         with Reservation(self._limits, grant.tenant) as reservation:
-            job, labels = await self._read_job(request, grant, asked, options, reservation)
+            content = await body.read(request, self._limits.max_body, reservation)
+            began = time.monotonic()
+            job, warning = await self._parse_job(request, asked, query, content)
+            del content
+            labels = JobLabels(job.model or "", options.tenant, began)
+            caller = await self._caller(grant, asked.caller, asked.repeat) if asked.caller else None
+            if not (caller and caller.job):  # else it was let in, and counted, the first time
+                await self._rate_limits.check(request, grant, options)
 
             if detached:
-                job_id, ticket = await self._submit_detached(job, options, grant, asked)
+                job_id, ticket = await self._submit_detached(job, options, grant, asked, caller)
                 del job  # Redis has the body now
                 reservation.release_bytes()
                 if asked.respond_async:
                     self._monitor.job_detached(job_id, labels)
-                    return _accepted(request, job_id, ticket)
+                    return _accepted(request, job_id, ticket, warning)
                 # Only a repeat of the same request can have events behind it.
                 after = request.headers.get("Last-Event-ID") if options.idempotency_key else None
                 if after == END:
@@ -73,35 +113,49 @@ class InferenceRoutes:
                 with await follow(self._session, job_id, after) as feed:
                     return await self._relay(ResumableRelay(request, feed), labels)
 
+            relay = FrameRelay if caller else Relay
             if pipeline := self._pipelines.get(labels.model):
                 async with pipeline(self._session, job, options, quota=grant.quota) as source:
-                    return await self._relay(Relay(request, source), labels)
+                    return await self._relay(relay(request, source), labels)
 
             label = digest(self._auth.ticket(options)) if options.idempotency_key else ""
-            with await self._session.call(job, options, label=label, quota=grant.quota) as feed:
+            with await self._session.call(
+                job, options, label=label, quota=grant.quota, caller=caller, budgets_checked=True
+            ) as feed:
                 del job  # the session keeps the body only until the first output, to submit it again
-                return await self._relay(Relay(request, feed, reservation.release_bytes), labels)
+                return await self._relay(relay(request, feed, reservation.release_bytes), labels)
 
-    async def _read_job(
-        self,
-        request: web.Request,
-        grant: Grant,
-        asked: parsing.RequestOptions,
-        options: JobOptions,
-        reservation: Reservation,
-    ) -> tuple[Request, JobLabels]:
-        content = await body.read(request, self._limits.max_body, reservation)
-        began = time.monotonic()
+    async def _parse_job(
+        self, request: web.Request, asked: parsing.RequestOptions, query: wire.JobQuery | None, content: bytes
+    ) -> tuple[Request, str | None]:
+        """The job, with its model's full name, and a warning if no worker serves that."""
         content_type = request.headers.get("Content-Type", "")
-        job = parsing.parse_body(request.path, content_type, content, asked.forwarded)
-        model = await self._models.resolve(grant, job)
-        if model != job.model:
-            job = msgspec.structs.replace(job, model=model)
-        await self._rate_limits.check(request, grant, options)
-        return job, JobLabels(model, options.tenant, began)
+        if query is None:
+            job = parsing.parse_body(request.path, content_type, content, asked.forwarded)
+        elif query.route.startswith("/") and (query.route + content_type).isprintable():
+            content_type = content_type or "application/octet-stream"
+            job = Request(query.route, content, query.model, query.stream, content_type, asked.forwarded)
+        else:
+            raise InvalidRequest("A route is a path such as /v1/rerank, and a Content-Type is text")
+        try:
+            model = await self._models.resolve(request[GRANT], job)
+        except UnknownModel as error:
+            if not (query and query.model and asked.respond_async):
+                raise
+            return job, f"{error}. The job waits for such a worker."  # as the SDK's `submit` does on Redis
+        return (job if model == job.model else msgspec.structs.replace(job, model=model)), None
+
+    async def _caller(self, grant: Grant, token: str, repeat: bool) -> RemoteCaller:
+        caller = caller_id(grant, token)
+        return RemoteCaller(caller, await self._session.job_of(caller) if repeat else None)
 
     async def _submit_detached(
-        self, job: Request, options: JobOptions, grant: Grant, asked: parsing.RequestOptions
+        self,
+        job: Request,
+        options: JobOptions,
+        grant: Grant,
+        asked: parsing.RequestOptions,
+        caller: RemoteCaller | None,
     ) -> tuple[str, str]:
         """The id of a new detached job, and the ticket that reads it."""
         if job.model in self._pipelines:
@@ -109,7 +163,10 @@ class InferenceRoutes:
         if not asked.respond_async and options.keep is not None and options.keep < _MIN_KEEP:
             options = msgspec.structs.replace(options, keep=_MIN_KEEP)
         ticket = self._auth.ticket(options)
-        return await self._session.submit(job, options, label=digest(ticket), quota=grant.quota), ticket
+        job_id = await self._session.submit(
+            job, options, label=digest(ticket), quota=grant.quota, caller=caller, budgets_checked=True
+        )
+        return job_id, ticket
 
     async def _relay(self, relay: Relay, labels: JobLabels) -> web.StreamResponse:
         """Runs the relay, and records how the job ended."""
@@ -122,16 +179,16 @@ class InferenceRoutes:
             state = "failed"
             raise
         finally:
-            if isinstance(relay, ResumableRelay) and source.outcome is None:
+            if relay.resumable and isinstance(source, Feed) and source.outcome is None:
                 self._monitor.job_detached(source.job_id, labels)
             else:
                 self._monitor.job_ended(source, state, labels, relay.first_output)
 
 
-def _accepted(request: web.Request, job_id: str, ticket: str) -> web.Response:
+def _accepted(request: web.Request, job_id: str, ticket: str, warning: str | None) -> web.Response:
     path = f"/v1/jobs/{job_id}"
     stream_url = f"{_origin(request)}{path}/stream?ticket={ticket}"
-    response = json_response({"id": job_id, "stream_url": stream_url}, 202)
+    response = json_response(wire.Accepted(job_id, stream_url, warning), 202)
     response.headers.update(job_headers(job_id) | {"Location": path, "Preference-Applied": "respond-async"})
     response.headers.update(request.get(RATE_LIMIT_HEADERS, {}))
     return response

@@ -1,7 +1,10 @@
 """The /v1/jobs routes: look at, follow or cancel a job through any gateway."""
 
+from typing import Any
+
 import msgspec
 from aiohttp import web
+from msgspec import UNSET, Struct, UnsetType
 
 from fabric.core.feed import Feed
 from fabric.core.session import Session
@@ -9,6 +12,7 @@ from fabric.errors import InvalidRequest, JobNotFound
 from fabric.gateway.auth import GRANT, Authenticator, Grant, ticket_matches
 from fabric.gateway.keepalive import KeepAlive
 from fabric.gateway.limits import Reservation, TenantLimits
+from fabric.gateway.openapi import operation
 from fabric.gateway.relay import END, ResumableRelay
 from fabric.gateway.responses import job_headers, json_response
 from fabric.jobs import JobStatus
@@ -18,6 +22,30 @@ from fabric.protocol.json import dumps, loads
 
 # The same for another tenant's job as for none.
 _NOT_FOUND = "There is no such job. A finished one is kept only for its `keep` time"
+
+
+class JobError(Struct):
+    message: str | None
+    code: str
+
+
+class StreamQuery(Struct):
+    ticket: str | None = None
+
+
+_SHOWN = [
+    field for field in msgspec.structs.fields(JobStatus) if field.name not in ("label", "code", "reason")
+]
+Job = msgspec.defstruct(
+    "Job",
+    [
+        *((field.name, field.type) for field in _SHOWN),
+        ("error", JobError | UnsetType, UNSET),
+        ("content_type", str | UnsetType, UNSET),
+        ("result", Any, UNSET),
+    ],
+    module=__name__,
+)
 
 
 class JobRoutes:
@@ -36,27 +64,33 @@ class JobRoutes:
             web.get("/v1/jobs/{id}/stream", self.stream, allow_head=False),
         ]
 
+    @operation(reply=Job)
     async def show(self, request: web.Request) -> web.Response:
+        """Shows a job's state and history, and the result of one that is done."""
         with Reservation(self._limits, request[GRANT].tenant):
-            status = await self._status(request)
-            _check_owner(request, request[GRANT], status)
+            status = await own_job(self._session, request, request[GRANT], request.match_info["id"])
             if status.state != "done":
                 return _status_response(status)
             with await self._session.follow(status.id) as feed:
                 return _status_response(status, **await _result(feed))
 
+    @operation(reply=Job)
     async def cancel(self, request: web.Request) -> web.Response:
-        status = await self._status(request)
-        _check_owner(request, request[GRANT], status)
+        """Cancels a job, unless it has ended."""
+        status = await own_job(self._session, request, request[GRANT], request.match_info["id"])
         return _status_response(await self._session.cancel(status.id, "Cancelled over HTTP"))
 
+    @operation(query=StreamQuery, reply=sse.CONTENT_TYPE)
     async def stream(self, request: web.Request) -> web.StreamResponse:
-        """The one route that the job's own ticket opens as well as a key does."""
-        ticket = request.query.get("ticket")
-        status = await self._status(request) if ticket else None
+        """Sends a job's output, from its start or after the event that Last-Event-ID names.
+
+        The ticket in a job's `stream_url` opens it as well as a key does. It is a 204 when nothing is left.
+        """
+        job_id, ticket = request.match_info["id"], request.query.get("ticket")
+        status = await _status(self._session, job_id) if ticket else None
         if not (ticket and status and ticket_matches(ticket, status.label)):
             grant = await self._auth.authenticate(request.headers)
-            status = status or await self._status(request)
+            status = status or await _status(self._session, job_id)
             _check_owner(request, grant, status)
 
         after = request.headers.get("Last-Event-ID")
@@ -68,11 +102,19 @@ class JobRoutes:
         ):
             return await ResumableRelay(request, feed).run(self._keep_alive.relays)
 
-    async def _status(self, request: web.Request) -> JobStatus:
-        try:
-            return await self._session.status(request.match_info["id"])
-        except JobNotFound:
-            raise JobNotFound(_NOT_FOUND) from None
+
+async def own_job(session: Session, request: web.Request, grant: Grant, job_id: str) -> JobStatus:
+    """The status of a job of the request's tenant."""
+    status = await _status(session, job_id)
+    _check_owner(request, grant, status)
+    return status
+
+
+async def _status(session: Session, job_id: str) -> JobStatus:
+    try:
+        return await session.status(job_id)
+    except JobNotFound:
+        raise JobNotFound(_NOT_FOUND) from None
 
 
 async def follow(session: Session, job_id: str, last_event_id: str | None) -> Feed:
@@ -89,11 +131,9 @@ def _check_owner(request: web.Request, grant: Grant, status: JobStatus) -> None:
 
 
 def _status_response(status: JobStatus, **more: object) -> web.Response:
-    fields: dict[str, object] = msgspec.structs.asdict(status)
-    del fields["label"], fields["code"], fields["reason"]
-    if status.code:
-        fields["error"] = {"message": status.reason, "code": status.code}
-    response = json_response(fields | more)
+    fields = {field.name: getattr(status, field.name) for field in _SHOWN}
+    error = JobError(status.reason, status.code) if status.code else UNSET
+    response = json_response(Job(**fields, error=error, **more))
     response.headers.update(job_headers(status.id) | {"Cache-Control": "no-store"})
     return response
 

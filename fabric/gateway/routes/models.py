@@ -3,17 +3,43 @@
 from collections.abc import Collection
 
 from aiohttp import web
+from msgspec import UNSET, Struct, UnsetType
 
 from fabric.core.session import Session
 from fabric.errors import InvalidRequest, UnknownModel
 from fabric.fleet import Fleet, find_model
 from fabric.gateway.auth import GRANT, Grant
 from fabric.gateway.errors import Forbidden
-from fabric.gateway.parsing import has_miscased_model
+from fabric.gateway.openapi import operation
+from fabric.gateway.parsing import models_named
 from fabric.gateway.responses import json_response
 from fabric.jobs import Request
 
 _NONE_ALLOWED = "No model is served that both this key and its tenant may use"
+
+
+class Model(Struct, kw_only=True):
+    """Has the fields of both OpenAI's and Anthropic's APIs."""
+
+    id: str
+    object: str = "model"
+    created: int = 0
+    owned_by: str = "fabric"
+    type: str = "model"
+    display_name: str
+    created_at: str = "1970-01-01T00:00:00Z"
+    # The context length, by the names that vLLM, OpenRouter and Anthropic give it.
+    max_model_len: int | UnsetType = UNSET
+    context_length: int | UnsetType = UNSET
+    max_input_tokens: int | UnsetType = UNSET
+
+
+class ModelList(Struct, kw_only=True):
+    object: str = "list"
+    data: list[Model]
+    has_more: bool = False
+    first_id: str | None
+    last_id: str | None
 
 
 class ModelRoutes:
@@ -23,19 +49,20 @@ class ModelRoutes:
         self._session = session
         self._pipelines = pipelines
 
+    @operation(reply=ModelList)
     async def index(self, request: web.Request) -> web.Response:
         """Lists what live workers offer. With none alive it lists the known models, whose jobs would wait."""
         names, fleet = await self._known(request[GRANT]), await self._session.fleet()
         if fleet.workers:
             offered = {*self._pipelines, *(model for worker in fleet.workers for model in worker.models)}
-            names = [name for name in names if offered.intersection(fleet.names.get(name, (name,)))]
+            names = [name for name in names if offered.intersection(fleet.models_behind(name))]
         first, last = (names[0], names[-1]) if names else (None, None)
         cards = [_card(name, fleet) for name in names]
-        return json_response(
-            {"object": "list", "data": cards, "has_more": False, "first_id": first, "last_id": last}
-        )
+        return json_response(ModelList(data=cards, first_id=first, last_id=last))
 
+    @operation(reply=Model)
     async def show(self, request: web.Request) -> web.Response:
+        """Shows a model that a worker has served in the last day, or a model name."""
         name, names = request.match_info["name"], await self._known(request[GRANT])
         if found := find_model(name, names):
             return json_response(_card(found, await self._session.fleet()))
@@ -54,16 +81,16 @@ class ModelRoutes:
             raise _unknown(name, await self._known(grant)) from None
 
     async def _permitted(self, grant: Grant, request: Request) -> str:
-        if has_miscased_model(request):
-            raise InvalidRequest("The body must name its model only as `model`, in lower case")
+        """The body counts too: on a route of its own, an engine is sent whichever model that names."""
+        for name in filter(None, (request.model, *models_named(request))):
+            if not grant.allows(name):
+                choices = _choices(await self._known(grant), _NONE_ALLOWED)
+                raise Forbidden(f"This key may not use {name[:256]!r}. {choices}")
         if request.model is None:
             names = await self._known(grant)
             if len(names) != 1:
                 raise InvalidRequest(f"Name a model. {_choices(names, _NONE_ALLOWED)}")
             return names[0]
-        if not grant.allows(request.model):
-            choices = _choices(await self._known(grant), _NONE_ALLOWED)
-            raise Forbidden(f"This key may not use {request.model[:256]!r}. {choices}")
         return request.model
 
     async def _known(self, grant: Grant) -> list[str]:
@@ -71,18 +98,14 @@ class ModelRoutes:
         return sorted(filter(grant.allows, {*await self._session.models(), *self._pipelines}))
 
 
-def _card(name: str, fleet: Fleet) -> dict[str, object]:
-    """One object with the fields of both OpenAI's and Anthropic's APIs."""
-    card: dict[str, object] = {"id": name, "object": "model", "created": 0, "owned_by": "fabric"}
-    card |= {"type": "model", "display_name": name, "created_at": "1970-01-01T00:00:00Z"}
+def _card(name: str, fleet: Fleet) -> Model:
     # Any of the model's workers may get a request, so only the shortest context is safe to fill.
-    models = fleet.names.get(name, (name,))
-    if lengths := [
-        n for worker in fleet.workers for model in models if (n := worker.context_lengths.get(model))
-    ]:
-        # The names that vLLM, OpenRouter and Anthropic give it.
-        card |= dict.fromkeys(("max_model_len", "context_length", "max_input_tokens"), min(lengths))
-    return card
+    models = fleet.models_behind(name)
+    lengths = [n for worker in fleet.workers for model in models if (n := worker.context_lengths.get(model))]
+    length = min(lengths) if lengths else UNSET
+    return Model(
+        id=name, display_name=name, max_model_len=length, context_length=length, max_input_tokens=length
+    )
 
 
 def _unknown(name: str, names: list[str]) -> UnknownModel:

@@ -99,6 +99,11 @@ class Ended(Struct, array_like=True, tag=3):
     """None if the failure is not the job's own, as when the gateway shuts down."""
     failure: Failure | None = None
 
+    @property
+    def is_outage(self) -> bool:
+        """Whether the job goes on, for another gateway to read."""
+        return self.outcome is None and self.failure is not None and self.failure.status == 503
+
 
 Frame: TypeAlias = Opened | Began | Output | Ended
 

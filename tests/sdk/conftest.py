@@ -1,6 +1,7 @@
 import pytest
 
 import fabric
+from fabric.sdk import retries
 from tests.support import until
 from tests.support.rig import Rig
 
@@ -32,6 +33,23 @@ def gateway(pool):
     process = pool.gateway()
     yield process
     assert "Traceback" not in process.log
+
+
+@pytest.fixture
+def doomed(pool):
+    """Another, for one test to break. It ends its open requests at once on SIGTERM."""
+    process = pool.gateway("--grace", 0)
+    yield process
+    process.close()
+    assert "Traceback" not in process.log
+
+
+@pytest.fixture(params=["kill", "freeze", "terminate"])
+def break_it(request, doomed, monkeypatch):
+    """Breaks the doomed gateway, in each of the ways."""
+    if request.param == "freeze":  # taking a live gateway for a frozen one only costs a new connection
+        monkeypatch.setattr(retries, "READ_TIMEOUT", 1)
+    return getattr(doomed, request.param)
 
 
 @pytest.fixture(params=["redis", "http"])

@@ -38,7 +38,7 @@ class Unanswered(BusUnavailable):
     """A gateway may have acted on the request, and its reply was lost."""
 
 
-class _ErrorReply(Struct):
+class _RefusalReply(Struct):
     error: Refusal
 
 
@@ -254,7 +254,7 @@ def _error(url: str, response: aiohttp.ClientResponse, content: bytes) -> Fabric
     status, headers = response.status, response.headers
     with contextlib.suppress(msgspec.DecodeError):
         wait = headers.get("Retry-After", "")
-        return msgspec.json.decode(content, type=_ErrorReply).error.error(
+        return msgspec.json.decode(content, type=_RefusalReply).error.error(
             status, job_id=headers.get("X-Fabric-Job-Id"), retry_after=int(wait) if wait.isdecimal() else 0
         )
     if status < 400:

@@ -23,7 +23,7 @@ from fabric.jobs import JobOptions, JobStatus, Request
 from fabric.sdk import retries, wire
 from fabric.sdk.bodies import GivenOptions
 from fabric.sdk.gateways import Gateways
-from fabric.sdk.remote_feed import FeedReader, Submission, wait_to_retry
+from fabric.sdk.remote_feed import FeedReader, JobRequest, wait_to_retry
 
 if TYPE_CHECKING:
     from fabric.tracing.spans import Tracer
@@ -41,7 +41,7 @@ class HttpSession:
         self._gateways = Gateways(urls, api_key)
         self._max_body = max_body
         self._readers: set[FeedReader] = set()
-        self._leaves = Batcher[wire.Leave, None](self._send_leaves)
+        self._leaves = Batcher[wire.CallerLeave, None](self._send_leaves)
 
     async def call(self, request: Request, options: JobOptions) -> Feed:
         if tracer := self._tracer:
@@ -92,16 +92,16 @@ class HttpSession:
         return tracing.tracer()
 
     async def _call(self, request: Request, options: JobOptions) -> Feed:
-        return await self._read(FeedReader(self._gateways, self._submission(request, options)))
+        return await self._read(FeedReader(self._gateways, self._job_request(request, options)))
 
     async def _submit(self, request: Request, options: JobOptions) -> str:
-        submission = self._submission(request, options)
-        submission.headers["Prefer"] = "respond-async"
-        backoff = retries.Backoff(submission.patience)
+        job = self._job_request(request, options)
+        job.headers["Prefer"] = "respond-async"
+        backoff = retries.Backoff(job.patience)
         while True:
             try:
                 accepted: wire.Accepted = await self._gateways.call(
-                    "POST", wire.JOBS, reply=wire.Accepted, **submission.arguments(repeat=backoff.tried)
+                    "POST", wire.JOBS, reply=wire.Accepted, **job.arguments(repeat=backoff.tried)
                 )
                 break
             except FabricError as error:
@@ -110,13 +110,13 @@ class HttpSession:
             warnings.warn(accepted.warning, stacklevel=2)
         return accepted.id
 
-    def _submission(self, request: Request, options: JobOptions) -> Submission:
+    def _job_request(self, request: Request, options: JobOptions) -> JobRequest:
         check_size(request, self._max_body)
         token, texts = wire.new_token(), msgspec.json.encode(_as_text(options)).decode()
         query = wire.JobQuery(
             route=request.route, model=request.model, stream=request.streamed, options=texts
         )
-        return Submission(
+        return JobRequest(
             token,
             msgspec.structs.asdict(query),
             {**request.headers, "Content-Type": request.content_type, wire.CALLER: token},
@@ -136,7 +136,7 @@ class HttpSession:
         reader.task.add_done_callback(ended)
         return await reader.opened()
 
-    async def _send_leaves(self, leaves: list[wire.Leave]) -> list[None]:
+    async def _send_leaves(self, leaves: list[wire.CallerLeave]) -> list[None]:
         try:
             await self._ask("POST", wire.LEAVE, Any, json=leaves)
         except FabricError as error:

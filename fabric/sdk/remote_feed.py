@@ -25,7 +25,7 @@ from fabric.sdk.gateways import Gateways, Unanswered, segment
 from fabric.sdk.retries import Backoff
 
 
-class Submission(NamedTuple):
+class JobRequest(NamedTuple):
     """The request for a new job."""
 
     token: str
@@ -60,11 +60,11 @@ async def wait_to_retry(backoff: Backoff, error: FabricError, *, makes_job: bool
 class FeedReader:
     """The task behind a feed: that of a new attached job, or of the job with an id."""
 
-    def __init__(self, gateways: Gateways, job: Submission | str, after: tuple[str, int] = ("", 0)) -> None:
-        self.leave: wire.Leave | None = None
+    def __init__(self, gateways: Gateways, job: JobRequest | str, after: tuple[str, int] = ("", 0)) -> None:
+        self.leave: wire.CallerLeave | None = None
         """What to tell a gateway once the task has ended, if this may be the caller of a job."""
         self._gateways, self._job, self._after = gateways, job, after
-        new = job if isinstance(job, Submission) else None
+        new = job if isinstance(job, JobRequest) else None
         self._backoff = Backoff(new.patience if new else retries.PATIENCE)
         self._deadline = new.deadline if new else math.inf
         self._feed: Feed | None = None
@@ -109,8 +109,8 @@ class FeedReader:
             self.close()
 
     async def _recover(self, error: FabricError) -> None:
-        if isinstance(self._job, Submission) and isinstance(error, Unanswered):
-            self.leave = wire.Leave(self._job.token)
+        if isinstance(self._job, JobRequest) and isinstance(error, Unanswered):
+            self.leave = wire.CallerLeave(self._job.token)
         if self._feed and self.leave and isinstance(error, JobNotFound):
             raise StreamInterrupted("The job was lost while its gateway was away. Send the request again.")
         if self._feed and time.monotonic() > self._deadline and isinstance(error, BusUnavailable):
@@ -125,7 +125,7 @@ class FeedReader:
             self._opened.set_exception(error)
 
     def _connect(self) -> contextlib.AbstractAsyncContextManager[aiohttp.ClientResponse]:
-        if isinstance(self._job, Submission):
+        if isinstance(self._job, JobRequest):
             return self._gateways.open("POST", wire.JOBS, **self._job.arguments(repeat=self._backoff.tried))
         attempt, offset = self._feed.position()[1:3] if self._feed else self._after
         query = {"after": f"{attempt}.{offset}" if offset and attempt else None}
@@ -169,8 +169,8 @@ class FeedReader:
         return feed
 
     def _open(self, frame: wire.Opened) -> Feed:
-        if isinstance(self._job, Submission):
-            self.leave = wire.Leave(self._job.token, frame.job_id)
+        if isinstance(self._job, JobRequest):
+            self.leave = wire.CallerLeave(self._job.token, frame.job_id)
         self._job = frame.job_id  # which also frees the request's body
         feed = self._feed = Feed(self, frame.job_id, frame, self._after)
         if self._opened.done():

@@ -58,12 +58,12 @@ class Cancellation(Struct):
     reason: str = ""
 
 
-class Leave(Struct):
+class CallerLeave(Struct):
     caller: Annotated[str, Meta(pattern=f"^{TOKEN}$")]
     job: str | None = None
 
 
-Leaves = Annotated[list[Leave], Meta(max_length=MAX_ITEMS)]
+Leaves = Annotated[list[CallerLeave], Meta(max_length=MAX_ITEMS)]
 
 
 class Opened(Struct, array_like=True, tag=0):

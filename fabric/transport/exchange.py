@@ -106,7 +106,7 @@ class Exchange:
         self._ended = True
         await self._hang_up()
         must_leave, self._must_leave = self._must_leave, False
-        leave = msgspec.json.encode([wire.Leave(self._token, self._job or None)])
+        leave = msgspec.json.encode([wire.CallerLeave(self._token, self._job or None)])
         for _ in self._gateways.urls if must_leave else ():  # if none hears, `caller_grace` ends the job
             with contextlib.suppress(httpx2.TransportError):
                 response = await self._send("POST", wire.LEAVE, {}, leave)

@@ -173,10 +173,11 @@ def test_a_map_finishes_while_gateways_are_killed_and_leaves_nothing_in_redis(ri
         until(lambda: all(is_gone(client, answer.job_id) for answer in answers[-50:]), timeout=20)
 
 
+@pytest.mark.slow
 def test_a_slow_reader_keeps_its_job_and_a_killed_one_does_not(rig):
     engine, gateway = rig.engine(pace=0), rig.gateway("--send-timeout", 0.5)
     rig.worker(engine, "--route", "/speak")
-    run(rig, "configure", "--caller-grace", 4)
+    run(rig, "configure", "--caller-grace", 6)
     audio = [bytes([n]) * 4 * BUFFER for n in range(24)]
     engine.reply(*audio, content_type="audio/wav", route="/speak")
     engine.inject("hold", route="/speak", after=len(audio) - 1)

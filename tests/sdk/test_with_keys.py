@@ -36,7 +36,7 @@ def pool(tmp_path_factory):
     rig = Rig(tmp_path_factory.mktemp("keys"))
     try:
         rig.sim = rig.engine(models=["m", "secret"], pace=0)
-        rig.worker(rig.sim, "--capacity", 4, "--route", "/speak")
+        rig.worker(rig.sim, "--name", "10.0.0.7:8000", "--capacity", 4, "--route", "/speak")
         run(rig, "models", "set", "chat", "--to", "secret")
         rig.keys = {name: run(rig, "keys", "create", name, *flags) for name, flags in KEYS.items()}
         (rig.folder / "mine.py").write_text(PIPELINE)
@@ -82,7 +82,7 @@ async def test_a_job_is_invisible_to_other_tenants(pool, team, engine):
                 use()
             assert caught.value.job_id == job.id
         async with Gateways(pool.front.url, pool.keys["other"]) as gateways:
-            await gateways.call("POST", wire.LEAVE, json=[wire.Leave(job.id[-32:], job.id)])
+            await gateways.call("POST", wire.LEAVE, json=[wire.CallerLeave(job.id[-32:], job.id)])
             with pytest.raises(fabric.JobNotFound):
                 await gateways.call("POST", f"{wire.JOBS}/{job.id}/touch")
         until(lambda: engine.stats().held)
@@ -144,7 +144,7 @@ def test_a_limited_key_may_send_any_other_body(team, engine):
 def test_a_team_sees_only_the_workers_offer(pool, team):
     team("other").generate("hi", model="m")
     (whole,) = until(lambda: [worker for worker in team("admin").workers() if worker.requests])
-    assert str(pool.sim.port) in whole.name
+    assert (whole.name, bool(whole.engine)) == ("10.0.0.7:8000", True)
     for name, models in ("only-m", ("m",)), ("only-name", ("chat",)):
         client = team(name)
         (worker,) = client.workers()

@@ -36,8 +36,8 @@ class StreamQuery(Struct):
 _SHOWN = [
     field for field in msgspec.structs.fields(JobStatus) if field.name not in ("label", "code", "reason")
 ]
-Job = msgspec.defstruct(
-    "Job",
+JobView = msgspec.defstruct(
+    "JobView",
     [
         *((field.name, field.type) for field in _SHOWN),
         ("error", JobError | UnsetType, UNSET),
@@ -64,7 +64,7 @@ class JobRoutes:
             web.get("/v1/jobs/{id}/stream", self.stream, allow_head=False),
         ]
 
-    @operation(reply=Job)
+    @operation(reply=JobView)
     async def show(self, request: web.Request) -> web.Response:
         """Shows a job's state and history, and the result of one that is done."""
         with Reservation(self._limits, request[GRANT].tenant):
@@ -74,7 +74,7 @@ class JobRoutes:
             with await self._session.follow(status.id) as feed:
                 return _status_response(status, **await _result(feed))
 
-    @operation(reply=Job)
+    @operation(reply=JobView)
     async def cancel(self, request: web.Request) -> web.Response:
         """Cancels a job, unless it has ended."""
         status = await own_job(self._session, request, request[GRANT], request.match_info["id"])
@@ -133,7 +133,7 @@ def _check_owner(request: web.Request, grant: Grant, status: JobStatus) -> None:
 def _status_response(status: JobStatus, **more: object) -> web.Response:
     fields = {field.name: getattr(status, field.name) for field in _SHOWN}
     error = JobError(status.reason, status.code) if status.code else UNSET
-    response = json_response(Job(**fields, error=error, **more))
+    response = json_response(JobView(**fields, error=error, **more))
     response.headers.update(job_headers(status.id) | {"Cache-Control": "no-store"})
     return response
 

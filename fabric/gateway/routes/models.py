@@ -18,7 +18,7 @@ from fabric.jobs import Request
 _NONE_ALLOWED = "No model is served that both this key and its tenant may use"
 
 
-class Model(Struct, kw_only=True):
+class ModelCard(Struct, kw_only=True):
     """Has the fields of both OpenAI's and Anthropic's APIs."""
 
     id: str
@@ -36,7 +36,7 @@ class Model(Struct, kw_only=True):
 
 class ModelList(Struct, kw_only=True):
     object: str = "list"
-    data: list[Model]
+    data: list[ModelCard]
     has_more: bool = False
     first_id: str | None
     last_id: str | None
@@ -60,7 +60,7 @@ class ModelRoutes:
         cards = [_card(name, fleet) for name in names]
         return json_response(ModelList(data=cards, first_id=first, last_id=last))
 
-    @operation(reply=Model)
+    @operation(reply=ModelCard)
     async def show(self, request: web.Request) -> web.Response:
         """Shows a model that a worker has served in the last day, or a model name."""
         name, names = request.match_info["name"], await self._known(request[GRANT])
@@ -98,12 +98,12 @@ class ModelRoutes:
         return sorted(filter(grant.allows, {*await self._session.models(), *self._pipelines}))
 
 
-def _card(name: str, fleet: Fleet) -> Model:
+def _card(name: str, fleet: Fleet) -> ModelCard:
     # Any of the model's workers may get a request, so only the shortest context is safe to fill.
     models = fleet.models_behind(name)
     lengths = [n for worker in fleet.workers for model in models if (n := worker.context_lengths.get(model))]
     length = min(lengths) if lengths else UNSET
-    return Model(
+    return ModelCard(
         id=name, display_name=name, max_model_len=length, context_length=length, max_input_tokens=length
     )
 

@@ -1,1 +1,1 @@
-"""Runs a file of requests in OpenAI's batch format, and resumes after an interruption."""
+"""Runs a file of requests, or a table with a prompt, and resumes after an interruption."""

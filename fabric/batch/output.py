@@ -1,38 +1,43 @@
-"""The output file, which is also the only record of a batch's progress.
+"""The output file, which is also the record of a batch's progress.
 
-Each line's id names the input and the request's number in it. So the file itself says which input it
-belongs to and what is left to do, wherever it is moved.
+Each line has the digest of the request that it answers. So the file itself says what is left to do, wherever
+it is moved and however the input is edited. An answer to a request that the input no longer has is set aside
+in a second file, and taken from there if the request comes back.
 """
 
-import fcntl
-import json
+import contextlib
+import io
 import os
-import shutil
-from codecs import BOM_UTF8
+from array import array
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import BinaryIO, Self
 
+from fabric.batch import disk, records
+from fabric.batch.records import Record, Tally
 from fabric.batch.source import BatchInput, BatchLine
-from fabric.errors import FabricError, InvalidRequest
-from fabric.protocol.batch import HAS_NUL, output_line
-from fabric.sdk.results import BaseResult
+from fabric.errors import InvalidRequest
+from fabric.protocol.json import Json
 
 
 class BatchOutput:
     """Appends one line for each request. A lock keeps a second process from the same file."""
 
-    def __init__(self, path: Path, source: BatchInput, *, retry: bool) -> None:
-        """Reads the lines of an earlier run. With `retry`, its failures are taken out, to be run again."""
-        if path.exists() and not path.is_file():
-            raise InvalidRequest(f"--output must be a plain file, since a rerun reads it: {path} is not")
-        self.path = path.resolve()
-        self.succeeded = self.failed = 0
-        self._prefix = f"batch_req_{source.digest}_"
-        self._written = bytearray(source.count + 1)
-        self._file = _claim(self.path)
+    def __init__(self, path: Path, source: BatchInput, *, retry: bool, overwrite: bool = False) -> None:
+        """Reads the lines of an earlier run.
+
+        Args:
+            retry: Take its failures out, to be run again.
+            overwrite: Go on even if none of its answers is to a request of this input.
+        """
+        self.path = disk.plain_file(path)
+        self.stale_path = disk.beside(self.path, "stale")
+        self.set_aside = 0
+        """How many answers this run has moved to `stale_path`."""
+        self._source = source
+        self._file = disk.claim(self.path)
         try:
-            self._resume(retry)
+            self._resume(retry=retry, overwrite=overwrite)
         except BaseException:
             self._file.close()
             raise
@@ -42,84 +47,131 @@ class BatchOutput:
 
     def __exit__(self, *_: object) -> None:
         with self._file:
-            os.fsync(self._file.fileno())
+            self.sync()
 
-    def __contains__(self, line: BatchLine) -> bool:
-        return bool(self._written[line.number])
+    def __contains__(self, number: int) -> bool:
+        return self._offsets[number] >= 0
 
-    def write(self, line: BatchLine, result: BaseResult | FabricError) -> None:
+    def __getitem__(self, number: int) -> Record:
+        self._file.seek(self._offsets[number])
+        return records.decode(self._file.readline())
+
+    def write(self, line: BatchLine, outcome: Json) -> None:
         """Once this returns, the line outlives the process."""
-        self._file.write(output_line(f"{self._prefix}{line.number}", line.custom_id, result))
+        self._append(self._file, line, outcome)
         self._file.flush()
-        self._count(line.number, failed=isinstance(result, FabricError))
 
-    def _count(self, number: int, *, failed: bool) -> None:
-        self._written[number] = True
-        self.failed += failed
-        self.succeeded += not failed
+    def sync(self) -> None:
+        """Once this returns, the lines outlive a power cut."""
+        disk.sync(self._file)
 
-    def _resume(self, retry: bool) -> None:
-        """Reads the whole file before it changes anything."""
-        tidy_size = 0
-        for number, failed, text in self._records():
-            if self._written[number]:
-                raise InvalidRequest(f"{self.path} has two lines for request {number}. Remove one")
-            if not (failed and retry):
-                self._count(number, failed=failed)
-                tidy_size += len(text)
-        self._file.seek(-min(self._file.tell(), 1), os.SEEK_END)
-        if self._file.read() not in (b"", b"\n") or self._file.tell() != tidy_size:
-            self._rewrite(text for _, failed, text in self._records() if not (failed and retry))
+    def adopt(self, answers: Iterable[Record]) -> None:
+        """Takes answers to an earlier input: those that fit this one are written, and the rest set aside."""
+        with self._open_stale() as stale:
+            self._write_stale((record for _, record in records.read(self.stale_path, stale)), answers)
+        self._resume(retry=False, overwrite=True)
 
-    def _records(self) -> Iterator[tuple[int, bool, bytes]]:
-        """Each whole line's number, whether it failed, and its text. A torn last line is left out."""
+    def is_ascii(self) -> bool:
         self._file.seek(0)
-        opening, ours = f'{{"id":"{self._prefix}'.encode(), False
-        for place, raw in enumerate(self._file, start=1):
-            if not (text := raw.removeprefix(BOM_UTF8).strip()):
-                continue
-            try:
-                record = json.loads(text.decode())
-                id, failed = str(record["id"]), record["error"] is not None
-            except (ValueError, LookupError, TypeError, RecursionError):
-                if not raw.endswith(b"\n") and (ours or opening.startswith(text[: len(opening)])):
-                    return
-                fault = HAS_NUL if b"\0" in raw else "is not batch output in UTF-8. Repair it"
+        return all(map(bytes.isascii, self._file))
+
+    def _clear(self) -> None:
+        self.tally = Tally()
+        self._size = 0
+        self._offsets = array("q", [-1]) * (self._source.count + 1)
+
+    def _append(self, file: BinaryIO, line: BatchLine, outcome: Json) -> None:
+        record = Record(self._source.digest, line.number, line.custom_id, line.digest, outcome)
+        self._count(line.number, self._size, record)
+        self._size += file.write(record.encode())
+
+    def _count(self, number: int, offset: int, record: Record) -> None:
+        self._offsets[number] = offset
+        self.tally.add(record)
+
+    def _resume(self, *, retry: bool, overwrite: bool) -> None:
+        """Pairs earlier lines with requests. It reads everything before it changes anything."""
+        self._clear()
+        numbers = array("I")  # for each record, of the output and then the stale file: its request's, or 0
+        tidy, related, unpaired = True, False, 0
+        advice = ""
+        for offset, record in records.read(self.path, self._file):
+            if (number := self._same_line(record)) and number in self:
+                raise InvalidRequest(f"{self.path} has two lines for request {number}. Remove one")
+            related |= bool(number)
+            if number and not (record.failed and retry):
+                self._count(number, offset, record)
+            else:
+                number = 0
+                unpaired += not record.failed
+            numbers.append(number)
+            tidy &= bool(number and record.request_digest and record.input_digest == self._source.digest)
+            if not record.request_digest:
+                advice = " An earlier release wrote it: run it once with the input as it was, and then edit."
+        in_output = len(numbers)
+        self._size = self._file.seek(0, os.SEEK_END)
+        tidy &= not self._size or os.pread(self._file.fileno(), 1, self._size - 1) == b"\n"
+        if tidy and not self.stale_path.exists():
+            return
+
+        with self._open_stale() as stale:
+
+            def earlier() -> Iterator[tuple[int, Record]]:
+                both = records.read(self.path, self._file), records.read(self.stale_path, stale)
+                return enumerate(record for lines in both for _, record in lines)
+
+            # A request that has moved, or has a new custom_id, is still the same request.
+            moved_to = self._source.finder(lambda number: number not in self)
+            for index, record in earlier():
+                if index >= in_output:
+                    numbers.append(0)
+                if numbers[index] or (record.failed and retry):
+                    continue
+                if not record.request_digest and (number := self._same_line(record)):
+                    record = record._replace(request_digest=self._source[number].digest)
+                if number := moved_to(record.request_digest or ""):
+                    numbers[index], related, tidy = number, True, False
+                    unpaired -= index < in_output and not record.failed
+            if tidy:
+                return
+            if unpaired and not (related or overwrite):
                 raise InvalidRequest(
-                    f"{self.path}: line {place} {fault}, or choose another --output"
-                ) from None
-            number = id.removeprefix(self._prefix)
-            if number == id or not (number.isdecimal() and int(number) < len(self._written)):
-                raise InvalidRequest(
-                    f"{self.path} holds the output of a different input, --model or --max-tokens. "
-                    "Choose another --output"
+                    f"{self.path} holds the answers to a different input, prompt, --model or --max-tokens."
+                    f"{advice} Choose another --output, or pass --overwrite"
                 )
-            ours = True
-            yield int(number), failed, text + b"\n"
 
-    def _rewrite(self, lines: Iterable[bytes]) -> None:
-        """Replaces the file in one step, so a kill leaves the old one or the new."""
-        draft = self.path.with_name(f".{self.path.name}.draft")
-        file = _claim(draft)
-        file.truncate(0)
-        shutil.copymode(self.path, draft)
-        file.writelines(lines)
-        file.flush()
-        os.fsync(file.fileno())
-        draft.replace(self.path)
-        self._file.close()
-        self._file = file
+            # At each step every answer is in one file or the other, so a kill loses none.
+            if unpaired:
+                self.set_aside += unpaired
+                self._write_stale(
+                    r for i, r in earlier() if not r.failed and (i >= in_output or not numbers[i])
+                )
+            self._clear()
+            with disk.replacing(self.path, keep_open=True) as file:
+                for index, record in earlier():
+                    if numbers[index]:
+                        self._append(file, self._source[numbers[index]], record.outcome)
+            try:
+                if any(numbers[in_output:]):
+                    self._write_stale(r for i, r in earlier() if not (r.failed or numbers[i]))
+            finally:
+                self._file.close()
+                self._file = file
 
+    def _same_line(self, record: Record) -> int:
+        """The number of the line that has the record's id and request, or 0."""
+        if record.request_digest:
+            return self._source.find(str(record.custom_id), record.request_digest)
+        same_input = record.input_digest == self._source.digest and record.number <= self._source.count
+        return record.number if same_input else 0
 
-def _claim(path: Path) -> BinaryIO:
-    """Opens it for this process alone. The lock goes when the process does, however that happens."""
-    file = path.open("a+b")
-    try:
-        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        pass
-    else:
-        if os.path.samestat(os.fstat(file.fileno()), path.stat()):  # else another run has just replaced it
-            return file
-    file.close()
-    raise InvalidRequest(f"Another `fabric batch` is writing to {path}. Wait for it, or stop it")
+    def _open_stale(self) -> BinaryIO:
+        with contextlib.suppress(FileNotFoundError):
+            return self.stale_path.open("rb")
+        return io.BytesIO()
+
+    def _write_stale(self, *answers: Iterable[Record]) -> None:
+        with disk.replacing(self.stale_path, like=self.path) as file:
+            file.writelines(record.encode() for some in answers for record in some)
+        if not self.stale_path.stat().st_size:
+            self.stale_path.unlink()

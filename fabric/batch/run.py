@@ -1,104 +1,96 @@
-"""Runs the requests that an output still lacks.
-
-A line is a detached job whose idempotency key comes from the input, the output's path and the line's
-number. So the job goes on when the command dies, and the next run's submit finds it again. It is deleted
-from Redis as soon as its line is written.
-"""
+"""One run of `fabric batch`: read the input, have a back end answer what the output lacks, and report."""
 
 import contextlib
-import hashlib
-import os
 from collections.abc import Callable
-from functools import partial
 from pathlib import Path
+from typing import Protocol
 
-from msgspec.structs import replace
+from msgspec import Struct
 
 from fabric.batch.output import BatchOutput
-from fabric.batch.source import BatchInput, BatchLine
-from fabric.core.session import Session
-from fabric.errors import BusUnavailable, FabricError, InvalidRequest, JobNotFound, QueueFull, UnknownModel
-from fabric.jobs import JobOptions
-from fabric.sdk.progress import ProgressBar
-from fabric.sdk.results import BaseResult
-from fabric.sdk.streams import AsyncStream
-from fabric.sdk.window import Window, patiently
+from fabric.batch.records import Tally
+from fabric.batch.source import BatchInput, jsonl_entries
+from fabric.batch.tables import TableInput, TableOutput, is_table
+from fabric.errors import InvalidRequest
+from fabric.protocol.batch import parse_object
+from fabric.protocol.json import Json
 
-Targets = dict[tuple[str | None, str], str | FabricError]
-
-
-async def run(
-    session: Session,
-    source: BatchInput,
-    path: Path,
-    options: JobOptions,
-    *,
-    window: int | None,
-    retry: bool,
-    warn: Callable[[str], None],
-) -> BatchOutput:
-    """Returns the closed output, for its counts."""
-    targets = await _resolve(session, source)
-    models = {model for model in targets.values() if isinstance(model, str)}
-    fleet = await session.fleet()
-    for model in sorted(models):
-        if not fleet.workers_for(model, options.requires):
-            warn(f"No worker is ready for {' + '.join([model, *options.requires])}. Its lines wait for one.")
-    with (
-        BatchOutput(path, source, retry=retry) as output,
-        contextlib.closing(ProgressBar(source.count, done=output.succeeded + output.failed)) as progress,
-        contextlib.closing(Window(session.fleet, models, options.requires, window)) as jobs,
-    ):
-        batch = hashlib.sha256(source.digest.encode() + os.fsencode(output.path)).hexdigest()[:32]
-
-        async def finish(line: BatchLine) -> None:
-            keyed = replace(options, idempotency_key=f"batch:{batch}:{line.number}")
-            result = await _answer(session, line, targets[line.request.model, line.request.route], keyed)
-            output.write(line, result)
-            progress.advance(failed=isinstance(result, FabricError))
-            if result.job_id:
-                with contextlib.suppress(BusUnavailable):  # it expires by itself
-                    await session.forget(result.job_id)
-
-        for line in source:
-            if line not in output:
-                await jobs.room()
-                jobs.start(finish(line))
-        await jobs.drain()
-    return output
+_JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
+_NOT_IN_EXTRA_BODY = ("messages", "prompt", "system", "custom_id", "url", "body")
 
 
-async def _resolve(session: Session, source: BatchInput) -> Targets:
-    """Each model's full name, or why its lines fail. If all would fail, that is the command's error."""
-    targets: Targets = {}
-    errors = []
-    for model, route in source.targets:
-        try:
-            targets[model, route] = await session.resolve(model, route)
-        except (UnknownModel, InvalidRequest) as error:
-            targets[model, route] = error
-            errors.append(error)
-    if len(errors) == len(targets):
-        raise errors[0]
-    return targets
+class Backend(Protocol):
+    async def check(self, source: BatchInput, path: Path) -> None:
+        """Raises if the batch cannot start. It comes before the output at `path` is made or changed."""
+
+    async def answer(self, source: BatchInput, output: BatchOutput) -> None:
+        """Writes the lines that the output lacks."""
 
 
-async def _answer(
-    session: Session, line: BatchLine, model: str | FabricError, options: JobOptions
-) -> BaseResult | FabricError:
-    """How the line ended. A lasting Redis outage or full queue is raised, and ends the whole run."""
-    if isinstance(model, FabricError):
-        return model
+class Arguments(Struct, frozen=True, kw_only=True):
+    """The command's flags that mean the same on either back end."""
 
-    async def ask() -> BaseResult:
-        while True:
-            job_id = await session.submit(replace(line.request, model=model), options)
-            with contextlib.suppress(JobNotFound):  # Redis lost it
-                return await AsyncStream(partial(session.follow, job_id)).result()
+    input: Path
+    output: Path
+    prompt: str | None = None
+    system: str | None = None
+    extra_body: str | None = None
+    model: str | None = None
+    max_tokens: int | None = None
+    retry: bool = True
+    overwrite: bool = False
 
+
+async def run(arguments: Arguments, backend: Backend, note: Callable[[str], None]) -> Tally:
+    path, overwrite = arguments.output, arguments.overwrite
+    if path.exists() and path.samefile(arguments.input):
+        raise InvalidRequest(f"{path} is the input. Choose another --output")
+    with contextlib.ExitStack() as stack:
+        rows = table = None
+        if _reads_table(arguments):
+            rows = TableInput(arguments.input, arguments.prompt, arguments.system, _extra_body(arguments))
+            stack.callback(rows.close)
+            if is_table(path):
+                table = TableOutput(path, rows.table, overwrite=overwrite)
+                path = table.answers_path
+        entries = rows.entries() if rows else jsonl_entries(arguments.input)
+        source = BatchInput(
+            arguments.input, entries, model=arguments.model, max_tokens=arguments.max_tokens, complain=note
+        )
+        stack.callback(source.close)
+        if rows and rows.skipped:
+            note(f"Rows with nothing in the prompt's columns get no answer: {rows.skipped} of them.")
+
+        await backend.check(source, path)
+        output = stack.enter_context(BatchOutput(path, source, retry=arguments.retry, overwrite=overwrite))
+        if output.set_aside:
+            note(f"Answers whose requests changed or went: {output.set_aside}, moved to {output.stale_path}")
+        await backend.answer(source, output)
+
+        if table:
+            table.write(source, output)
+            if table.cut_short:
+                note(f"Answers that stopped at their token limit: {table.cut_short}.")
+        return output.tally
+
+
+def _reads_table(arguments: Arguments) -> bool:
+    """By the file's name. One that says nothing, such as a pipe's, is a CSV if there is a --prompt."""
+    path = arguments.input
+    if is_table(path) or (arguments.prompt is not None and path.suffix.lower() not in _JSON_SUFFIXES):
+        return True
+    if (arguments.prompt, arguments.system, arguments.extra_body) != (None, None, None):
+        raise InvalidRequest(f"--prompt, --system and --extra-body are for CSV and Parquet, not for {path}")
+    if is_table(arguments.output):
+        raise InvalidRequest(f"The answers to {path} are JSON lines, not a table. Name the --output .jsonl")
+    return False
+
+
+def _extra_body(arguments: Arguments) -> Json:
     try:
-        return await patiently(ask)
-    except (BusUnavailable, QueueFull):
-        raise
-    except FabricError as error:
-        return error
+        fields = parse_object(arguments.extra_body or "") or {}
+    except InvalidRequest:
+        raise InvalidRequest("--extra-body must be a JSON object, such as '{\"temperature\": 0}'") from None
+    if refused := [name for name in _NOT_IN_EXTRA_BODY if name in fields]:
+        raise InvalidRequest(f"--extra-body cannot set {refused[0]}")
+    return fields

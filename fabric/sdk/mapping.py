@@ -44,8 +44,7 @@ class AsyncMap:
         window: int | None,
         progress: bool | None,
     ) -> None:
-        if isinstance(prompts, str | bytes | Mapping) or not isinstance(prompts, Iterable | AsyncIterable):
-            raise InvalidRequest(f"map() needs an iterable of prompts, not a {type(prompts).__name__}")
+        _check(prompts)
         self._sessions = sessions
         self._prompts = prompts
         self._template = template
@@ -132,6 +131,19 @@ class AsyncMap:
             raise
         self._redis_down = False
         return feed
+
+
+def _check(prompts: object) -> None:
+    """Refuses what can be iterated over, but would give characters, keys or columns."""
+    kind = type(prompts)
+    # Asked of the type, since a pandas Series has an attribute for each label of its index.
+    if hasattr(kind, "columns") or hasattr(kind, "column_names"):
+        raise InvalidRequest(
+            f"map() needs prompts, not a whole {kind.__name__}. Give it one column as a list of strings, "
+            "or save the table as CSV or Parquet for `fabric batch`"
+        )
+    if isinstance(prompts, str | bytes | Mapping) or not isinstance(prompts, Iterable | AsyncIterable):
+        raise InvalidRequest(f"map() needs an iterable of prompts, not a {kind.__name__}")
 
 
 async def _each(prompts: Iterable[Prompt] | AsyncIterable[Prompt]) -> AsyncGenerator[Prompt, None]:

@@ -25,5 +25,10 @@ class ProgressBar:
             self._bar.set_postfix_str(f"{self._failed} failed", refresh=False)
         self._bar.update()
 
+    def show(self, *, succeeded: int, failed: int) -> None:
+        """For a caller that knows the totals, and not each job's end."""
+        self._bar.set_postfix_str(f"{failed} failed" if failed else "", refresh=False)
+        self._bar.update(succeeded + failed - self._bar.n)
+
     def close(self) -> None:
         self._bar.close()

@@ -38,13 +38,6 @@ def assert_all_answered(rig, count):
         assert read(line["response"]["body"]["choices"][0]["message"]["content"]).answers(f"prompt {id};")
 
 
-@pytest.fixture
-def engine(rig):
-    engine = rig.engine(pace=0)
-    rig.worker(engine, "--capacity", 4)
-    return engine
-
-
 def test_failures_are_recorded_counted_and_retried(rig, engine):
     embedding = {"custom_id": "v", "method": "POST", "url": "/v1/embeddings", "body": {"input": "a"}}
     write(rig, [embedding, {"prompt": "fine"}, {"prompt": "refused"}, {"prompt": "a", "model": "other"}])
@@ -55,7 +48,7 @@ def test_failures_are_recorded_counted_and_retried(rig, engine):
     assert (first.returncode, first.stdout) == (2, "")
     assert "4/4" in first.stderr and "2 done, 2 failed" in first.stderr
     lines = output(rig)
-    assert list(lines["v"]) == ["id", "custom_id", "response", "error"]
+    assert list(lines["v"]) == ["id", "custom_id", "response", "error", "request_digest"]
     assert lines["v"]["response"]["body"]["data"][0]["embedding"]
     assert (lines["2"]["response"]["status_code"], lines["2"]["error"]) == (200, None)
     assert lines["2"]["response"]["body"]["usage"]["completion_tokens"] == 3

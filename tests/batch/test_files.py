@@ -1,13 +1,16 @@
 """The two files, with no fabric behind them."""
 
+import itertools
 import json
+from pathlib import Path
 
 import pytest
 
 from fabric.batch.output import BatchOutput
-from fabric.batch.source import BatchInput
+from fabric.batch.source import BatchInput, jsonl_entries
 from fabric.core.session import MAX_BODY
 from fabric.errors import EngineError, InvalidRequest, JobTimeout
+from fabric.protocol.batch import outcome
 
 CHAT = {"model": "m", "messages": [{"role": "user", "content": "漢字 é\u2028😀"}], "novel": [1]}
 OPENAI = {"custom_id": "é-1", "method": "POST", "url": "/v1/chat/completions", "body": CHAT}
@@ -21,7 +24,8 @@ def load(tmp_path):
     def load(content=CLEAN, model="x", max_tokens=9):
         path = tmp_path / "in.jsonl"
         path.write_bytes(content.encode() if isinstance(content, str) else content)
-        sources.append(BatchInput(path, model=model, max_tokens=max_tokens, complain=load.complaints.append))
+        flags = {"model": model, "max_tokens": max_tokens, "complain": load.complaints.append}
+        sources.append(BatchInput(path, jsonl_entries(path), **flags))
         return sources[-1]
 
     load.complaints = []
@@ -109,13 +113,27 @@ def test_utf_16_is_named_once_in_either_file(load, out, encoding):
     assert out.read_bytes() == before
 
 
-def finish(path, source):
-    """Writes whatever is missing, and tells how many lines that was."""
-    with BatchOutput(path, source, retry=False) as output:
-        missing = [line for line in source if line not in output]
+def finish(path, source, *, fail=False, **options):
+    """Answers whatever is missing with its own id and body, and tells how many lines that was."""
+    with BatchOutput(path, source, retry=False, **options) as output:
+        missing = [line for line in source if line.number not in output]
         for line in missing:
-            output.write(line, JobTimeout("é\u2028"))
+            echo = {"response": {"for": line.custom_id, "body": json.loads(line.request.body)}, "error": None}
+            output.write(line, outcome(JobTimeout("late")) if fail else echo)
     return len(missing)
+
+
+def prompts(words):
+    return "".join(json.dumps({"prompt": word}) + "\n" for word in words)
+
+
+def responses(path):
+    return {line["custom_id"]: line["response"] for line in map(json.loads, path.read_text().splitlines())}
+
+
+def assert_answers(path, source):
+    asked = {line.custom_id: json.loads(line.request.body) for line in source}
+    assert {id: response["body"] for id, response in responses(path).items()} == asked
 
 
 def test_an_output_cut_at_any_byte_is_completed(load, out):
@@ -136,18 +154,91 @@ def test_an_output_that_an_editor_saved_is_still_known(load, out):
 
 
 @pytest.mark.parametrize(
-    "change",
-    [{"content": CLEAN.replace('"c"', '"C"')}, {"content": CLEAN + '{"prompt": "d"}'}, {"model": "y"}],
+    ("words", "to_run"), [("abXb", 1), ("Xabcb", 1), ("bbca", 0), ("cb", 0), ("abcbb", 1), ("bXYa", 2)]
 )
-def test_the_output_of_another_input_is_left_alone(load, out, change):
-    finish(out, load())
+def test_after_an_edit_only_new_requests_run(load, out, words, to_run):
+    finish(out, load(prompts("abcb")))
+    edited = load(prompts(words))
+    assert finish(out, edited) == to_run
+    assert_answers(out, edited)
+    assert finish(out, edited) == 0
+    original = load(prompts("abcb"))
+    assert finish(out, original) == 0  # no answer was lost
+    assert_answers(out, original)
+
+
+def test_equal_requests_keep_their_own_answers(load, out):
+    def samples(ids):
+        return load("".join(json.dumps({"custom_id": id, "prompt": "same"}) + "\n" for id in ids))
+
+    finish(out, samples("abc"))
+    assert finish(out, samples("dcb")) == 0
+    assert {id: response["for"] for id, response in responses(out).items()} == {"d": "a", "c": "c", "b": "b"}
+
+
+@pytest.mark.parametrize("change", [{"content": prompts("XY")}, {"model": "y"}, {"max_tokens": 1}])
+def test_the_output_of_another_input_is_left_alone_or_set_aside(load, out, tmp_path, change):
+    same = {"content": prompts("abc")}
+    finish(out, load(**same))
     out.write_bytes(before := out.read_bytes()[:-9])
     with pytest.raises(InvalidRequest, match="different input"):
-        finish(out, load(**change))
+        finish(out, other := load(**same | change))
     assert out.read_bytes() == before
+    assert {path.name for path in tmp_path.iterdir()} == {"in.jsonl", "out.jsonl"}
+
+    assert finish(out, other, overwrite=True) == other.count
+    assert_answers(out, other)
+    assert finish(out, load(**same)) == 1
 
 
-@pytest.mark.parametrize("content", [b"my notes", b"my notes\n", CLEAN.encode(), b"\xff\x00", b"[1]", b"{}"])
+def test_failures_alone_do_not_stand_in_the_way_of_another_input(load, out):
+    finish(out, load(prompts("ab")), fail=True)
+    assert finish(out, load(prompts("ab"), model="y")) == 2
+
+
+@pytest.mark.parametrize("step", [1, 2, 3])
+def test_dying_at_any_step_of_an_edit_loses_no_answer(load, out, monkeypatch, step):
+    finish(out, load(prompts("abc")))
+    finish(out, load(prompts("abX")))
+    replace, steps = Path.replace, itertools.count(1)
+
+    def die_or_replace(draft, target):
+        if next(steps) == step:
+            raise KeyboardInterrupt
+        return replace(draft, target)
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(Path, "replace", die_or_replace)
+        finish(out, load(prompts("abc")))
+    everything = load(prompts("Xcba"))
+    assert finish(out, everything) == 0
+    assert_answers(out, everything)
+
+
+def test_an_unrelated_file_where_answers_are_set_aside_is_left_alone(load, out, tmp_path):
+    finish(out, load(prompts("ab")))
+    (notes := tmp_path / "out.jsonl.stale").write_text("my notes\n")
+    with pytest.raises(InvalidRequest, match="stale: line 1"):
+        finish(out, load(prompts("a")))
+    assert (notes.read_text(), len(responses(out))) == ("my notes\n", 2)
+
+
+def test_max_tokens_has_each_routes_own_name_and_is_part_of_the_request(load, out):
+    asked = [("responses", {}), ("responses", {"max_output_tokens": 2}), ("messages", {}), ("embeddings", {})]
+    lines = ({"custom_id": n, "url": f"/v1/{route}", "body": body} for n, (route, body) in enumerate(asked))
+    text = "\n".join(map(json.dumps, lines))
+    bodies = [json.loads(line.request.body) for line in load(text, model=None)]
+    assert bodies == [{"max_output_tokens": 9}, {"max_output_tokens": 2}, {"max_tokens": 9}, {}]
+    finish(out, load(text))
+    assert finish(out, load(text, max_tokens=5)) == 2
+
+
+OPENAIS = b'{"id":"batch_req_abc123","custom_id":"1","response":{},"error":null}'
+
+
+@pytest.mark.parametrize(
+    "content", [b"my notes", b"my notes\n", CLEAN.encode(), b"\xff\x00", b"[1]", b"{}", OPENAIS]
+)
 def test_any_other_file_is_left_alone(load, out, content):
     out.write_bytes(content)
     with pytest.raises(InvalidRequest, match="another --output"):
@@ -157,7 +248,7 @@ def test_any_other_file_is_left_alone(load, out, content):
 
 def test_taking_failures_out_keeps_the_lock_the_link_and_the_mode(load, out, tmp_path):
     source, link = load(), tmp_path / "link"
-    finish(out, source)
+    finish(out, source, fail=True)
     out.chmod(0o600)
     link.symlink_to(out)
     with BatchOutput(link, source, retry=True), pytest.raises(InvalidRequest, match="Another"):
@@ -169,5 +260,7 @@ def test_taking_failures_out_keeps_the_lock_the_link_and_the_mode(load, out, tmp
 def test_a_reply_that_is_not_json_is_kept_as_base64(load, out):
     source = load()
     with BatchOutput(out, source, retry=False) as output:
-        output.write(next(iter(source)), EngineError("no", status=503, body=b"\xff", content_type="a/b"))
+        output.write(
+            next(iter(source)), outcome(EngineError("no", status=503, body=b"\xff", content_type="a/b"))
+        )
     assert json.loads(out.read_text())["response"]["body"] == {"content_type": "a/b", "base64": "/w=="}

@@ -3,6 +3,8 @@ import itertools
 import sqlite3
 from concurrent.futures import ThreadPoolExecutor
 
+import pandas as pd
+import pyarrow as pa
 import pytest
 
 import fabric
@@ -173,3 +175,12 @@ def test_what_would_fail_every_prompt_is_raised_once(client):
             client.map(PROMPTS, model="m", **mistake)
     with pytest.raises(fabric.InvalidRequest, match="iterable of prompts"):
         client.map("one prompt", model="m")
+
+
+def test_a_whole_table_is_refused_and_a_column_of_it_runs(client):
+    columns = {"question": PROMPTS[:2], "columns": PROMPTS[2:4]}
+    for table in columns, pd.DataFrame(columns), pa.table(columns), pa.record_batch(columns):
+        with pytest.raises(fabric.InvalidRequest, match=f"not a (whole )?{type(table).__name__}"):
+            client.map(table, model="m")
+    results = client.map(pd.Series(PROMPTS[:2], index=list(columns)), model="m")
+    assert answered(results, PROMPTS[:2])

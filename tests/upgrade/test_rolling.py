@@ -134,3 +134,26 @@ def test_the_release_gives_an_error_for_a_compact_job_and_never_misreads_it(rig,
     gateway = rig.gateway(env=old | site.env("gateway"))
     status, _, reply = fetch("GET", f"{gateway.url}/v1/jobs/{job.id}/stream")
     assert status >= 500 and b"Upgrade inference-fabric" in reply
+
+
+def test_a_batch_that_the_release_left_with_jobs_in_flight_goes_on_and_can_then_be_edited(rig, site, old):
+    engine = rig.engine(pace=0)
+    rig.worker(engine, "--capacity", 4, env=site.env("worker"))
+    source, output = rig.folder / "in.jsonl", rig.folder / "out.jsonl"
+    lines = [{"prompt": f"{'slow' if 4 <= n < 8 else 'quick'} {n};"} for n in range(12)]
+    # The release sent this line without --max-tokens, and so named the input differently.
+    lines.append({"custom_id": "r", "url": "/v1/responses", "body": {"input": "last"}})
+    source.write_text("".join(json.dumps(line) + "\n" for line in lines))
+    run = "batch", source, "--output", output, "--model", "m", "--max-tokens", 3, "--window", 4
+    engine.inject("hold", when="slow", times=4)
+    command = rig.spawn(*run, env=old | site.env("client"))
+    command.until(lambda: engine.stats().held == 4)
+    command.kill()
+    assert (output.read_text().count("\n"), "request_digest" in output.read_text()) == (4, False)
+    engine.release()
+
+    site.cli(*run)
+    assert (output.read_text().count("\n"), engine.stats().requests) == (13, 13)
+    source.write_text('{"prompt": "new"}\n' + source.read_text())
+    site.cli(*run)
+    assert (output.read_text().count("\n"), engine.stats().requests) == (14, 14)

@@ -134,6 +134,7 @@ def test_a_half_done_batch_runs_only_its_failed_and_missing_lines(site, rig, rel
     site.cli(*release.expected["batch"])
 
     lines = output.read_text().splitlines()
-    assert lines[:3] == succeeded
+    for kept, stored in zip(lines[:3], succeeded, strict=True):
+        assert kept.startswith(stored.removesuffix("}") + ',"request_digest":')
     assert sorted(str(json.loads(line)["custom_id"]) for line in lines[3:]) == ["3", "5", "6"]
     assert len(engine.requests()) == 3

@@ -16,7 +16,7 @@ ENDED = ("completed", "failed", "expired", "cancelled")
 _CHUNK = 1 << 16
 
 
-class NotFound(InvalidRequest):
+class NotOnGateway(InvalidRequest):
     """The gateway has no such file or batch, for this key's tenant."""
 
 
@@ -24,14 +24,15 @@ class _Created(Struct):
     id: str
 
 
-class Counts(Struct):
+class LineCounts(Struct):
     completed: int = 0
     failed: int = 0
 
 
 class Problem(Struct):
-    code: str | None = None
-    message: str | None = None
+    code: str
+    message: str
+    line: int | None = None
 
 
 class Problems(Struct):
@@ -41,10 +42,11 @@ class Problems(Struct):
 class Batch(Struct):
     id: str
     status: str
-    request_counts: Counts
+    request_counts: LineCounts
     output_file_id: str | None = None
     error_file_id: str | None = None
     errors: Problems | None = None
+    waiting_for: str | None = None
 
     @property
     def result_files(self) -> list[str]:
@@ -73,10 +75,14 @@ class BatchApi:
         created: _Created = await self._call("POST", "/v1/files", body=form, reply=_Created)
         return created.id
 
-    async def create(self, file_id: str, route: str, completion_window: str) -> Batch:
+    async def create(
+        self, file_id: str, route: str, completion_window: str, headers: dict[str, str]
+    ) -> Batch:
         """Asking again for the same file gives the same batch."""
         body = {"input_file_id": file_id, "endpoint": route, "completion_window": completion_window}
-        return await self._batch("POST", "/v1/batches", json=body, headers={"Idempotency-Key": file_id})
+        return await self._batch(
+            "POST", "/v1/batches", json=body, headers=headers | {"Idempotency-Key": file_id}
+        )
 
     async def retrieve(self, batch_id: str) -> Batch:
         return await self._batch("GET", f"/v1/batches/{segment(batch_id)}")
@@ -84,8 +90,8 @@ class BatchApi:
     async def cancel(self, batch_id: str) -> None:
         try:
             await self._batch("POST", f"/v1/batches/{segment(batch_id)}/cancel")
-        except InvalidRequest:
-            if (await self.retrieve(batch_id)).status not in (*ENDED, "finalizing", "cancelling"):
+        except InvalidRequest as error:
+            if error.code != "batch_ended":
                 raise
 
     async def download(self, file_id: str, file: BinaryIO) -> None:
@@ -103,7 +109,7 @@ class BatchApi:
             await patiently(attempt)
 
     async def delete(self, file_id: str) -> None:
-        with contextlib.suppress(NotFound):
+        with contextlib.suppress(NotOnGateway):
             await self._call("DELETE", f"/v1/files/{segment(file_id)}")
 
     async def _batch(self, method: str, path: str, **options: Any) -> Batch:
@@ -120,6 +126,6 @@ def _naming_not_found() -> Iterator[None]:
     try:
         yield
     except InvalidRequest as error:
-        if error.code.endswith("not_found"):
-            raise NotFound(str(error)) from None
+        if error.code == "not_found":
+            raise NotOnGateway(str(error)) from None
         raise

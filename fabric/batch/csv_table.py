@@ -33,7 +33,7 @@ class CsvTable:
     def __init__(self, path: Path, file: BinaryIO, wanted: Collection[str]) -> None:
         """`wanted` are names that the header should have, which helps to tell the delimiter."""
         csv.field_size_limit(MAX_BODY)
-        self._path = path
+        self.path = path
         file.seek(0)
         bom = file.read(len(BOM_UTF8)) == BOM_UTF8
         file.seek(0)
@@ -55,7 +55,7 @@ class CsvTable:
         for place, cells in records:
             if any(cells[width:]):
                 raise InvalidRequest(
-                    f"{self._path}: line {place} has {len(cells)} cells and the header {width}. "
+                    f"{self.path}: line {place} has {len(cells)} cells and the header {width}. "
                     f"A cell with {self.dialect.delimiter!r} in it needs quotes around it"
                 )
             yield f"line {place}", [cells[index] if index < len(cells) else "" for index in indexes]
@@ -82,27 +82,27 @@ class CsvTable:
         fits = {delimiter: header_fit(delimiter) for delimiter in DELIMITERS}
         best = max(fits.values())
         tied = [delimiter for delimiter in DELIMITERS if fits[delimiter] == best]
-        if "\t" in tied and self._path.suffix.lower() == ".tsv":
+        if "\t" in tied and self.path.suffix.lower() == ".tsv":
             return "\t"
         return next(filter(rows_fit, tied), tied[0]) if tied[1:] else tied[0]
 
     def _records(self, delimiter: str) -> Iterator[tuple[int, list[str]]]:
         """Each row that is not empty, after the line on which it starts."""
         self._text.seek(0)
-        lines = text_lines(self._path, self._text)
+        lines = text_lines(self.path, self._text)
         skipped = int(self.dialect.sep_line and bool(next(lines)))
         reader = csv.reader(lines, delimiter=delimiter, strict=True)
         place = skipped + 1
         try:
             for cells in reader:
                 if _NOT_UTF8.search(text := "".join(cells)):
-                    raise InvalidRequest(f'{self._path}: line {place} is not UTF-8. Save it as "CSV UTF-8"')
+                    raise InvalidRequest(f'{self.path}: line {place} is not UTF-8. Save it as "CSV UTF-8"')
                 if text.strip():
                     yield place, cells
                 place = skipped + reader.line_num + 1
         except csv.Error as error:
             raise InvalidRequest(
-                f"{self._path}: line {place} has a quote that does not close at its cell's end ({error}). "
+                f"{self.path}: line {place} has a quote that does not close at its cell's end ({error}). "
                 'In a cell that starts with ", write each other one as ""'
             ) from None
 

@@ -7,6 +7,7 @@ files deleted. So a run that is killed at any point is taken up by the next, and
 
 import asyncio
 import contextlib
+import itertools
 import math
 import tempfile
 from collections.abc import Callable, Iterator
@@ -16,12 +17,13 @@ from typing import BinaryIO
 import msgspec
 
 from fabric.batch import pending
-from fabric.batch.api import ENDED, Batch, BatchApi, NotFound
+from fabric.batch.api import ENDED, Batch, BatchApi, NotOnGateway
 from fabric.batch.output import BatchOutput
-from fabric.batch.pending import Part, pending_path
-from fabric.batch.records import Record
+from fabric.batch.pending import BatchPart, pending_path
+from fabric.batch.records import OutputLine
 from fabric.batch.source import BatchInput, BatchLine
-from fabric.errors import InvalidRequest
+from fabric.errors import InvalidRequest, UnknownModel
+from fabric.protocol.batch import outcome
 from fabric.protocol.json import Json, loads
 from fabric.sdk.progress import ProgressBar
 
@@ -32,16 +34,24 @@ POLL_SECONDS = 2
 
 class GatewayBackend:
     def __init__(
-        self, api: BatchApi, *, timeout: float, cancel: bool, overwrite: bool, note: Callable[[str], None]
+        self,
+        api: BatchApi,
+        *,
+        timeout: float,
+        headers: dict[str, str],
+        cancel: bool,
+        overwrite: bool,
+        note: Callable[[str], None],
     ) -> None:
         """With `cancel`, it stops what an earlier run handed over, and collects what was done."""
         self._api = api
         self._completion_window = f"{math.ceil(timeout)}s"
+        self._headers = headers
         self._cancel = cancel
         self._overwrite = overwrite
         self._note = note
-        self._parts: list[Part] = []
-        self._attached: list[Part] = []
+        self._parts: list[BatchPart] = []
+        self._attached: list[BatchPart] = []
         """The parts that an earlier run handed over."""
 
     async def check(self, source: BatchInput, path: Path) -> None:
@@ -60,7 +70,7 @@ class GatewayBackend:
     async def answer(self, source: BatchInput, output: BatchOutput) -> None:
         self._parts = pending.load(output.path)  # again, now that the output is locked
         for part in list(self._parts):
-            await self._attach(part, output)
+            await self._attach(part, source, output)
         stopping = [part for part in self._parts if self._cancel or not part.is_of(source)]
         if stopping and not self._cancel:
             self._note("The input has changed. Its batch is cancelled, and the answers so far are kept.")
@@ -78,10 +88,17 @@ class GatewayBackend:
     async def _hand_over(self, source: BatchInput, output: BatchOutput) -> None:
         """Uploads the lines that no part has yet, and collects all the parts."""
         for part, file in self._new_parts(source, output):
-            part.file_id = await self._api.upload(file)
+            try:
+                part.file_id = await self._api.upload(file)
+            except InvalidRequest as error:
+                if not (error.code == "file_quota_exceeded" and self._parts):
+                    raise
+                self._note("The gateway has no room for more. Leave this running: the rest follows in turn.")
+                await self._collect(list(self._parts), source, output)
+                part.file_id = await self._api.upload(file)
             self._parts.append(part)
             pending.save(output.path, self._parts)
-            await self._attach(part, output)
+            await self._attach(part, source, output)
         if not self._parts:
             return
         self._note("The fabric has the batch. If you close this command, the same one attaches again.")
@@ -89,7 +106,7 @@ class GatewayBackend:
         with contextlib.closing(ProgressBar(source.count, done=done)) as progress:
             await self._collect(list(self._parts), source, output, progress)
 
-    def _new_parts(self, source: BatchInput, output: BatchOutput) -> Iterator[tuple[Part, BinaryIO]]:
+    def _new_parts(self, source: BatchInput, output: BatchOutput) -> Iterator[tuple[BatchPart, BinaryIO]]:
         """The lines that are neither written nor handed over, with a file of them for each part."""
         handed_over = list(self._parts)
         for model, route in sorted(source.targets, key=str):
@@ -100,7 +117,7 @@ class GatewayBackend:
             )
             line = next(lines, None)
             while line:
-                part = Part(
+                part = BatchPart(
                     input_digest=source.digest,
                     responses_limit=source.responses_limit,
                     route=route,
@@ -109,6 +126,7 @@ class GatewayBackend:
                     last=line.number,
                     samples=[],
                     completion_window=self._completion_window,
+                    headers=self._headers,
                 )
                 with tempfile.TemporaryFile() as file:
                     count = 0
@@ -120,29 +138,37 @@ class GatewayBackend:
                         line = next(lines, None)
                     yield part, file
 
-    async def _attach(self, part: Part, output: BatchOutput) -> None:
-        """Makes sure that the part's batch exists."""
+    async def _attach(self, part: BatchPart, source: BatchInput, output: BatchOutput) -> None:
+        """Makes sure that the part's batch exists. If the gateway refuses to create it, its lines fail."""
         try:
             if part.batch_id:
                 await self._api.retrieve(part.batch_id)
                 return
-            part.batch_id = (await self._api.create(part.file_id, part.route, part.completion_window)).id
-        except NotFound:
+            batch = await self._api.create(part.file_id, part.route, part.completion_window, part.headers)
+        except NotOnGateway:
             raise InvalidRequest(
                 f"The gateway does not know {part.batch_id or part.file_id}. Use the --url and the key that "
                 f"started it. If it has expired, delete {pending_path(output.path)} to run its lines again"
             ) from None
-        except InvalidRequest:
-            if not part.batch_id:  # refused, so there is nothing to attach to
-                await self._forget(part, output, [])
-            raise
-        pending.save(output.path, self._parts)
+        except InvalidRequest as error:
+            if part.batch_id:
+                raise
+            for line in _unanswered(part, source, output):
+                output.write(line, outcome(error))
+            await self._forget(part, output, [])
+        else:
+            part.batch_id = batch.id
+            pending.save(output.path, self._parts)
 
     async def _collect(
-        self, parts: list[Part], source: BatchInput, output: BatchOutput, progress: ProgressBar | None = None
+        self,
+        parts: list[BatchPart],
+        source: BatchInput,
+        output: BatchOutput,
+        progress: ProgressBar | None = None,
     ) -> None:
         """Waits for the parts, and writes the lines of each as it ends."""
-        pause = 0.05
+        pause, waits = 0.05, set()
         while parts:
             running, done, failed = [], 0, 0
             for part in parts:
@@ -152,6 +178,11 @@ class GatewayBackend:
                     await self._forget(part, output, batch.result_files)
                 else:
                     running.append(part)
+                    if batch.waiting_for and part.batch_id not in waits:
+                        self._note(f"{batch.id} is waiting: {batch.waiting_for}")
+                        waits.add(part.batch_id)
+                    elif not batch.waiting_for:
+                        waits.discard(part.batch_id)
                     done += batch.request_counts.completed
                     failed += batch.request_counts.failed
             if progress:
@@ -160,10 +191,10 @@ class GatewayBackend:
                 await asyncio.sleep(pause)
                 pause = min(1.5 * pause, POLL_SECONDS)
 
-    async def _write(self, part: Part, batch: Batch, source: BatchInput, output: BatchOutput) -> None:
+    async def _write(self, part: BatchPart, batch: Batch, source: BatchInput, output: BatchOutput) -> None:
         with tempfile.TemporaryFile() as file:
             for file_id in batch.result_files:
-                with contextlib.suppress(NotFound):  # it expired, or a run died just after deleting it
+                with contextlib.suppress(NotOnGateway):  # it expired, or a run died just after deleting it
                     await self._api.download(file_id, file)
             results = _results(part, file)
             if not part.is_of(source):
@@ -173,13 +204,12 @@ class GatewayBackend:
                 if record.number not in output:
                     output.write(source[record.number], record.outcome)
         if batch.status != "completed" or part not in self._attached:
-            unanswered = {"response": None, "error": _why_unanswered(batch)}
-            for number in range(part.first, part.last + 1):
-                if number not in output and part.covers(line := source[number]):
-                    output.write(line, unanswered)
+            error = _why_unanswered(batch, _unanswered(part, source, output))
+            for line in _unanswered(part, source, output):
+                output.write(line, {"response": None, "error": error})
         output.sync()
 
-    async def _forget(self, part: Part, output: BatchOutput, result_files: list[str]) -> None:
+    async def _forget(self, part: BatchPart, output: BatchOutput, result_files: list[str]) -> None:
         for file_id in (part.file_id, *result_files):
             await self._api.delete(file_id)
         self._parts.remove(part)
@@ -193,18 +223,28 @@ def _request_line(line: BatchLine) -> bytes:
     return msgspec.json.encode({**fields, "body": msgspec.Raw(request.body)}) + b"\n"
 
 
-def _results(part: Part, file: BinaryIO) -> Iterator[Record]:
+def _results(part: BatchPart, file: BinaryIO) -> Iterator[OutputLine]:
     file.seek(0)
     for text in file:
         fields = loads(text)
         number, digest = fields["custom_id"].split("-")
         outcome = {"response": fields["response"], "error": fields["error"]}
-        yield Record(part.input_digest, int(number), number, digest, outcome)
+        yield OutputLine(part.input_digest, int(number), number, digest, outcome)
 
 
-def _why_unanswered(batch: Batch) -> Json:
-    if batch.errors and batch.errors.data:
-        return msgspec.structs.asdict(batch.errors.data[0])
-    if batch.status == "completed":
-        return {"code": "batch_expired", "message": "The gateway no longer has the batch's results"}
-    return {"code": f"batch_{batch.status}", "message": f"The batch is {batch.status}, and this did not run"}
+def _unanswered(part: BatchPart, source: BatchInput, output: BatchOutput) -> Iterator[BatchLine]:
+    if part.is_of(source):
+        lines = (source[number] for number in range(part.first, part.last + 1) if number not in output)
+        yield from filter(part.covers, lines)
+
+
+def _why_unanswered(batch: Batch, lines: Iterator[BatchLine]) -> Json:
+    """One bad line fails the validation of a whole batch, so the error names that line."""
+    if not (batch.errors and batch.errors.data):
+        return {"code": "batch_expired", "message": f"The gateway has no result for it from {batch.id}"}
+    problem = batch.errors.data[0]
+    if problem.code == "model_not_found":
+        return {"code": UnknownModel.code, "message": problem.message}
+    bad = next(itertools.islice(lines, problem.line - 1, None), None) if problem.line else None
+    blame = f"The gateway refused {bad.custom_id!r:.80}, and the requests sent with it: " if bad else ""
+    return {"code": problem.code, "message": blame + problem.message}

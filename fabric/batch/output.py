@@ -9,15 +9,33 @@ import contextlib
 import io
 import os
 from array import array
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import BinaryIO, Self
 
 from fabric.batch import disk, records
-from fabric.batch.records import Record, Tally
+from fabric.batch.records import OutputLine, Tally
 from fabric.batch.source import BatchInput, BatchLine
 from fabric.errors import InvalidRequest
 from fabric.protocol.json import Json
+
+
+class _Pairs:
+    """Which request each earlier line answers."""
+
+    def __init__(self) -> None:
+        self.numbers = array("I")
+        """For each line of the output and then of the stale file: its request's number, or 0."""
+        self.in_output = 0
+        """How many of those lines are the output's."""
+        self.unpaired = 0
+        """The output's answers that fit no request."""
+        self.related = False
+        """Whether any line fits one."""
+        self.released = False
+        """Whether release 0.1.0 wrote any."""
+        self.tidy = True
+        """Whether the output can stay as it is."""
 
 
 class BatchOutput:
@@ -52,7 +70,7 @@ class BatchOutput:
     def __contains__(self, number: int) -> bool:
         return self._offsets[number] >= 0
 
-    def __getitem__(self, number: int) -> Record:
+    def __getitem__(self, number: int) -> OutputLine:
         self._file.seek(self._offsets[number])
         return records.decode(self._file.readline())
 
@@ -65,7 +83,7 @@ class BatchOutput:
         """Once this returns, the lines outlive a power cut."""
         disk.sync(self._file)
 
-    def adopt(self, answers: Iterable[Record]) -> None:
+    def adopt(self, answers: Iterable[OutputLine]) -> None:
         """Takes answers to an earlier input: those that fit this one are written, and the rest set aside."""
         with self._open_stale() as stale:
             self._write_stale((record for _, record in records.read(self.stale_path, stale)), answers)
@@ -81,84 +99,95 @@ class BatchOutput:
         self._offsets = array("q", [-1]) * (self._source.count + 1)
 
     def _append(self, file: BinaryIO, line: BatchLine, outcome: Json) -> None:
-        record = Record(self._source.digest, line.number, line.custom_id, line.digest, outcome)
+        record = OutputLine(self._source.digest, line.number, line.custom_id, line.digest, outcome)
         self._count(line.number, self._size, record)
         self._size += file.write(record.encode())
 
-    def _count(self, number: int, offset: int, record: Record) -> None:
+    def _count(self, number: int, offset: int, record: OutputLine) -> None:
         self._offsets[number] = offset
         self.tally.add(record)
 
     def _resume(self, *, retry: bool, overwrite: bool) -> None:
         """Pairs earlier lines with requests. It reads everything before it changes anything."""
+        pairs = self._pair_unmoved(retry)
+        if pairs.tidy and not self.stale_path.exists():
+            return
+        with self._open_stale() as stale:
+            self._pair_moved(pairs, stale, retry)
+            if pairs.unpaired and not (pairs.related or overwrite):
+                advice = " An earlier release wrote it: run it once with the input as it was, and then edit."
+                raise InvalidRequest(
+                    f"{self.path} holds the answers to a different input, prompt, --model or --max-tokens."
+                    f"{advice * pairs.released} Choose another --output, or pass --overwrite"
+                )
+            if not pairs.tidy:
+                self._rewrite(pairs, stale)
+
+    def _pair_unmoved(self, retry: bool) -> _Pairs:
+        """Goes by id and request together, so that equal requests keep their own answers."""
         self._clear()
-        numbers = array("I")  # for each record, of the output and then the stale file: its request's, or 0
-        tidy, related, unpaired = True, False, 0
-        advice = ""
+        pairs = _Pairs()
         for offset, record in records.read(self.path, self._file):
             if (number := self._same_line(record)) and number in self:
                 raise InvalidRequest(f"{self.path} has two lines for request {number}. Remove one")
-            related |= bool(number)
+            pairs.related |= bool(number)
+            pairs.released |= not record.request_digest
             if number and not (record.failed and retry):
                 self._count(number, offset, record)
             else:
                 number = 0
-                unpaired += not record.failed
-            numbers.append(number)
-            tidy &= bool(number and record.request_digest and record.input_digest == self._source.digest)
-            if not record.request_digest:
-                advice = " An earlier release wrote it: run it once with the input as it was, and then edit."
-        in_output = len(numbers)
+                pairs.unpaired += not record.failed
+            pairs.numbers.append(number)
+            pairs.tidy &= bool(
+                number and record.request_digest and record.input_digest == self._source.digest
+            )
+        pairs.in_output = len(pairs.numbers)
         self._size = self._file.seek(0, os.SEEK_END)
-        tidy &= not self._size or os.pread(self._file.fileno(), 1, self._size - 1) == b"\n"
-        if tidy and not self.stale_path.exists():
-            return
+        pairs.tidy &= not self._size or os.pread(self._file.fileno(), 1, self._size - 1) == b"\n"
+        return pairs
 
-        with self._open_stale() as stale:
+    def _pair_moved(self, pairs: _Pairs, stale: BinaryIO, retry: bool) -> None:
+        """Goes by request alone, for one that has a new id or has come back."""
+        find = self._source.finder(lambda number: number not in self)
+        for index, record in self._earlier(stale):
+            if index >= pairs.in_output:
+                pairs.numbers.append(0)
+            if pairs.numbers[index] or (record.failed and retry):
+                continue
+            if not (digest := record.request_digest) and (number := self._same_line(record)):
+                digest = self._source[number].digest
+            if digest and (number := find(digest)):
+                pairs.numbers[index], pairs.related, pairs.tidy = number, True, False
+                pairs.unpaired -= index < pairs.in_output and not record.failed
 
-            def earlier() -> Iterator[tuple[int, Record]]:
-                both = records.read(self.path, self._file), records.read(self.stale_path, stale)
-                return enumerate(record for lines in both for _, record in lines)
+    def _rewrite(self, pairs: _Pairs, stale: BinaryIO) -> None:
+        """After each step every answer is in one file or the other, so a kill loses none."""
+        numbers, in_output = pairs.numbers, pairs.in_output
 
-            # A request that has moved, or has a new custom_id, is still the same request.
-            moved_to = self._source.finder(lambda number: number not in self)
-            for index, record in earlier():
-                if index >= in_output:
-                    numbers.append(0)
-                if numbers[index] or (record.failed and retry):
-                    continue
-                if not record.request_digest and (number := self._same_line(record)):
-                    record = record._replace(request_digest=self._source[number].digest)
-                if number := moved_to(record.request_digest or ""):
-                    numbers[index], related, tidy = number, True, False
-                    unpaired -= index < in_output and not record.failed
-            if tidy:
-                return
-            if unpaired and not (related or overwrite):
-                raise InvalidRequest(
-                    f"{self.path} holds the answers to a different input, prompt, --model or --max-tokens."
-                    f"{advice} Choose another --output, or pass --overwrite"
-                )
+        def answers(wanted: Callable[[int], bool]) -> Iterator[OutputLine]:
+            return (record for index, record in self._earlier(stale) if wanted(index) and not record.failed)
 
-            # At each step every answer is in one file or the other, so a kill loses none.
-            if unpaired:
-                self.set_aside += unpaired
-                self._write_stale(
-                    r for i, r in earlier() if not r.failed and (i >= in_output or not numbers[i])
-                )
-            self._clear()
-            with disk.replacing(self.path, keep_open=True) as file:
-                for index, record in earlier():
-                    if numbers[index]:
-                        self._append(file, self._source[numbers[index]], record.outcome)
-            try:
-                if any(numbers[in_output:]):
-                    self._write_stale(r for i, r in earlier() if not (r.failed or numbers[i]))
-            finally:
-                self._file.close()
-                self._file = file
+        if pairs.unpaired:
+            self.set_aside += pairs.unpaired
+            self._write_stale(answers(lambda index: index >= in_output or not numbers[index]))
+        self._clear()
+        with disk.replacing(self.path, keep_open=True) as file:
+            for index, record in self._earlier(stale):
+                if numbers[index]:
+                    self._append(file, self._source[numbers[index]], record.outcome)
+        try:
+            if any(numbers[in_output:]):
+                self._write_stale(answers(lambda index: not numbers[index]))
+        finally:
+            self._file.close()
+            self._file = file
 
-    def _same_line(self, record: Record) -> int:
+    def _earlier(self, stale: BinaryIO) -> Iterator[tuple[int, OutputLine]]:
+        """The lines of the output and then of the stale file, as they were when opened, with their index."""
+        both = records.read(self.path, self._file), records.read(self.stale_path, stale)
+        return enumerate(record for lines in both for _, record in lines)
+
+    def _same_line(self, record: OutputLine) -> int:
         """The number of the line that has the record's id and request, or 0."""
         if record.request_digest:
             return self._source.find(str(record.custom_id), record.request_digest)
@@ -170,7 +199,7 @@ class BatchOutput:
             return self.stale_path.open("rb")
         return io.BytesIO()
 
-    def _write_stale(self, *answers: Iterable[Record]) -> None:
+    def _write_stale(self, *answers: Iterable[OutputLine]) -> None:
         with disk.replacing(self.stale_path, like=self.path) as file:
             file.writelines(record.encode() for some in answers for record in some)
         if not self.stale_path.stat().st_size:

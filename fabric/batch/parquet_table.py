@@ -25,7 +25,7 @@ class ParquetTable:
     dialect = Dialect()
 
     def __init__(self, path: Path, file: BinaryIO) -> None:
-        self._path = path
+        self.path = path
         with self._reading():
             # Without these two options, a whole row group is read into memory.
             self._file = pq.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
@@ -62,7 +62,7 @@ class ParquetTable:
             return [_text(value) for value in column.to_pylist()]
         except (pa.ArrowException, ValueError):
             raise InvalidRequest(
-                f"{self._path}: column {self.columns[index]!r:.60} holds {column.type} that is not text, "
+                f"{self.path}: column {self.columns[index]!r:.60} holds {column.type} that is not text, "
                 "so it cannot go in a prompt or a CSV"
             ) from None
 
@@ -71,7 +71,7 @@ class ParquetTable:
         try:
             yield
         except (pa.ArrowException, OSError) as error:
-            raise InvalidRequest(f"{self._path} cannot be read as Parquet: {error}") from None
+            raise InvalidRequest(f"{self.path} cannot be read as Parquet: {error}") from None
 
 
 def _text(value: object) -> str:

@@ -10,7 +10,7 @@ from fabric.batch.source import BatchInput, BatchLine
 from fabric.errors import InvalidRequest
 
 
-class Part(Struct, kw_only=True):
+class BatchPart(Struct, kw_only=True):
     """One batch of the gateway's: the lines from `first` to `last` with this route and model."""
 
     input_digest: str
@@ -22,6 +22,8 @@ class Part(Struct, kw_only=True):
     samples: list[str]
     """The digests of some of its requests, which tell an edited input from an unrelated one."""
     completion_window: str
+    headers: dict[str, str]
+    """Its job options."""
     file_id: str = ""
     batch_id: str = ""
     """Empty until the gateway has said that the batch exists."""
@@ -38,10 +40,10 @@ def pending_path(output: Path) -> Path:
     return disk.beside(output.resolve(), "pending")
 
 
-def load(output: Path) -> list[Part]:
+def load(output: Path) -> list[BatchPart]:
     path = pending_path(output)
     try:
-        return msgspec.json.decode(path.read_bytes(), type=list[Part])
+        return msgspec.json.decode(path.read_bytes(), type=list[BatchPart])
     except FileNotFoundError:
         return []
     except msgspec.DecodeError:
@@ -50,7 +52,7 @@ def load(output: Path) -> list[Part]:
         ) from None
 
 
-def save(output: Path, parts: list[Part]) -> None:
+def save(output: Path, parts: list[BatchPart]) -> None:
     if not parts:
         pending_path(output).unlink(missing_ok=True)
         return

@@ -18,7 +18,7 @@ _NUMBERS = re.compile(r"[0-9a-f-]*[0-9][0-9a-f-]*")
 _MAX_CAUSES = 1000
 
 
-class Record(NamedTuple):
+class OutputLine(NamedTuple):
     input_digest: str
     number: int
     """The request's number in that input."""
@@ -37,7 +37,7 @@ class Record(NamedTuple):
         return format_line({**head, **self.outcome, "request_digest": self.request_digest})
 
 
-def decode(text: bytes) -> Record:
+def decode(text: bytes) -> OutputLine:
     """Raises ValueError if the text is not a line that this command wrote."""
     try:
         fields = json.loads(text.removeprefix(BOM_UTF8).decode())
@@ -48,10 +48,10 @@ def decode(text: bytes) -> Record:
         raise ValueError from None
     if not (found and "error" in fields and isinstance(digest, str | None)):
         raise ValueError
-    return Record(found[1], int(found[2]), custom_id, digest, fields)
+    return OutputLine(found[1], int(found[2]), custom_id, digest, fields)
 
 
-def read(path: Path, file: BinaryIO) -> Iterator[tuple[int, Record]]:
+def read(path: Path, file: BinaryIO) -> Iterator[tuple[int, OutputLine]]:
     """Each line's offset and record. A torn last line is left out."""
     file.seek(0)
     end, ours = 0, False
@@ -92,7 +92,7 @@ class Tally:
         self._causes: Counter[str] = Counter()
         self._examples: dict[str, str] = {}
 
-    def add(self, record: Record) -> None:
+    def add(self, record: OutputLine) -> None:
         if not record.failed:
             self.succeeded += 1
             return

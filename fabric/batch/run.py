@@ -1,4 +1,4 @@
-"""One run of `fabric batch`: read the input, have a back end answer what the output lacks, and report."""
+"""One run: read the input, have a back end answer what the output lacks, and write the table."""
 
 import contextlib
 from collections.abc import Callable
@@ -8,7 +8,6 @@ from typing import Protocol
 from msgspec import Struct
 
 from fabric.batch.output import BatchOutput
-from fabric.batch.records import Tally
 from fabric.batch.source import BatchInput, jsonl_entries
 from fabric.batch.tables import TableInput, TableOutput, is_table
 from fabric.errors import InvalidRequest
@@ -41,37 +40,56 @@ class Arguments(Struct, frozen=True, kw_only=True):
     overwrite: bool = False
 
 
-async def run(arguments: Arguments, backend: Backend, note: Callable[[str], None]) -> Tally:
-    path, overwrite = arguments.output, arguments.overwrite
-    if path.exists() and path.samefile(arguments.input):
-        raise InvalidRequest(f"{path} is the input. Choose another --output")
-    with contextlib.ExitStack() as stack:
-        rows = table = None
-        if _reads_table(arguments):
-            rows = TableInput(arguments.input, arguments.prompt, arguments.system, _extra_body(arguments))
-            stack.callback(rows.close)
-            if is_table(path):
-                table = TableOutput(path, rows.table, overwrite=overwrite)
-                path = table.answers_path
-        entries = rows.entries() if rows else jsonl_entries(arguments.input)
-        source = BatchInput(
-            arguments.input, entries, model=arguments.model, max_tokens=arguments.max_tokens, complain=note
-        )
-        stack.callback(source.close)
+class CommandRun:
+    """Only `answer` needs an event loop, in which Ctrl-C would have to wait for a long file to be read."""
+
+    def __init__(self, arguments: Arguments, note: Callable[[str], None]) -> None:
+        """Reads and checks the input."""
+        self._arguments, self._note = arguments, note
+        self._path = path = arguments.output
+        self._table = rows = None
+        if path.exists() and path.samefile(arguments.input):
+            raise InvalidRequest(f"{path} is the input. Choose another --output")
+        with contextlib.ExitStack() as files:
+            if _reads_table(arguments):
+                rows = TableInput(arguments.input, arguments.prompt, arguments.system, _extra_body(arguments))
+                files.callback(rows.close)
+                if is_table(path):
+                    self._table = TableOutput(path, rows.table, overwrite=arguments.overwrite)
+                    self._path = self._table.answers_path
+            entries = rows.entries() if rows else jsonl_entries(arguments.input)
+            self._source = BatchInput(
+                arguments.input,
+                entries,
+                model=arguments.model,
+                max_tokens=arguments.max_tokens,
+                complain=note,
+            )
+            files.callback(self._source.close)
+            self._files = files.pop_all()
         if rows and rows.skipped:
             note(f"Rows with nothing in the prompt's columns get no answer: {rows.skipped} of them.")
 
-        await backend.check(source, path)
-        output = stack.enter_context(BatchOutput(path, source, retry=arguments.retry, overwrite=overwrite))
-        if output.set_aside:
-            note(f"Answers whose requests changed or went: {output.set_aside}, moved to {output.stale_path}")
-        await backend.answer(source, output)
+    def close(self) -> None:
+        self._files.close()
 
-        if table:
-            table.write(source, output)
-            if table.cut_short:
-                note(f"Answers that stopped at their token limit: {table.cut_short}.")
-        return output.tally
+    async def answer(self, backend: Backend) -> BatchOutput:
+        """The output stays locked until the run is closed."""
+        source, arguments = self._source, self._arguments
+        await backend.check(source, self._path)
+        output = BatchOutput(self._path, source, retry=arguments.retry, overwrite=arguments.overwrite)
+        self._files.enter_context(output)
+        if moved := output.set_aside:
+            self._note(f"Answers whose requests changed or went: {moved}, moved to {output.stale_path}")
+        await backend.answer(source, output)
+        return output
+
+    def finish(self, output: BatchOutput) -> None:
+        """Writes the table, if that is what the output is to be."""
+        if self._table:
+            self._table.write(self._source, output)
+            if self._table.cut_short:
+                self._note(f"Answers that stopped at their token limit: {self._table.cut_short}.")
 
 
 def _reads_table(arguments: Arguments) -> bool:

@@ -25,7 +25,7 @@ CREATE TABLE unanswered (digest, number, PRIMARY KEY (digest, number)) WITHOUT R
 """
 
 
-class Entry(NamedTuple):
+class InputEntry(NamedTuple):
     """A line or a row of the input file."""
 
     place: str
@@ -55,7 +55,7 @@ class BatchInput:
     def __init__(
         self,
         path: Path,
-        entries: Iterable[Entry],
+        entries: Iterable[InputEntry],
         *,
         model: str | None,
         max_tokens: int | None,
@@ -113,7 +113,7 @@ class BatchInput:
 
         return take
 
-    def _load(self, path: Path, entries: Iterable[Entry], complain: Callable[[str], None]) -> None:
+    def _load(self, path: Path, entries: Iterable[InputEntry], complain: Callable[[str], None]) -> None:
         bad = 0
         for place, position, fields in entries:
             try:
@@ -157,7 +157,7 @@ class BatchInput:
         self.targets.add((model, route))
 
 
-def jsonl_entries(path: Path) -> Iterator[Entry]:
+def jsonl_entries(path: Path) -> Iterator[InputEntry]:
     position = 0
     with path.open(encoding="utf-8-sig", errors="surrogateescape") as file:
         for place, text in enumerate(text_lines(path, file), start=1):
@@ -168,7 +168,7 @@ def jsonl_entries(path: Path) -> Iterator[Entry]:
                 fields = error
             if fields is not None:
                 position += 1
-                yield Entry(f"line {place}", position, fields)
+                yield InputEntry(f"line {place}", position, fields)
 
 
 def text_lines(path: Path, file: TextIO) -> Iterator[str]:

@@ -11,10 +11,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, BinaryIO, TypeAlias, cast
 
 from fabric.batch import disk
-from fabric.batch.csv_table import CsvTable, write_csv
+from fabric.batch.csv_table import CsvTable, Dialect, write_csv
 from fabric.batch.output import BatchOutput
 from fabric.batch.records import describe
-from fabric.batch.source import BatchInput, Entry
+from fabric.batch.source import BatchInput, InputEntry
 from fabric.batch.template import Template, column_of, fold
 from fabric.errors import InvalidRequest
 from fabric.protocol.json import Json, as_object, as_objects, as_string
@@ -67,7 +67,7 @@ class TableInput:
     def close(self) -> None:
         self._copy.close()
 
-    def entries(self) -> Iterator[Entry]:
+    def entries(self) -> Iterator[InputEntry]:
         for position, (place, cells) in enumerate(self.table.rows(self._indexes), start=1):
             if not "".join(cells).strip():
                 self.skipped += 1
@@ -75,7 +75,7 @@ class TableInput:
             # A line break in a cell is saved as each system likes, and is the same prompt.
             named = {name: cell.replace("\r\n", "\n") for name, cell in zip(self._names, cells, strict=True)}
             messages = {field: template.fill(named) for field, template in self._templates.items()}
-            yield Entry(place, position, self._extra_body | messages)
+            yield InputEntry(place, position, self._extra_body | messages)
 
 
 def _open(path: Path, file: BinaryIO, names: Sequence[str]) -> Table:
@@ -118,19 +118,27 @@ class TableOutput:
 
                 write_parquet(file, table, [*_distinct(table.columns), *added], answers)
             else:
-                dialect = table.dialect._replace(delimiter="\t") if self._suffix == ".tsv" else table.dialect
-                if dialect.line_end == "\r\n" and not output.is_ascii():
-                    dialect = dialect._replace(bom=True)  # without one, Excel does not read UTF-8
                 own = table.columns if isinstance(table, CsvTable) else map(spreadsheet_text, table.columns)
                 rows = (
                     [*cells, *(spreadsheet_text(text or "") for text in next(answers))]
                     for cells in table.spreadsheet_rows()
                 )
-                write_csv(file, dialect, itertools.chain([[*own, *added]], rows))
+                write_csv(file, self._dialect(output), itertools.chain([[*own, *added]], rows))
             replaced = self._check_replaceable()
             file.seek(0)
             with disk.replacing(self._checksums) as checksums:  # both, since a kill may leave either
                 checksums.write(f"{replaced}\n{_checksum(file)}\n".encode())
+
+    def _dialect(self, output: BatchOutput) -> Dialect:
+        """The input's, as far as a spreadsheet would read it rightly under the output's name."""
+        dialect = self._table.dialect
+        if self._suffix == ".tsv":
+            dialect = dialect._replace(delimiter="\t")
+        elif dialect.delimiter == "\t" and self._table.path.suffix.lower() != ".csv":
+            dialect = dialect._replace(delimiter=",")
+        if dialect.line_end == "\r\n" and not output.is_ascii():
+            dialect = dialect._replace(bom=True)  # without one, Excel does not read UTF-8
+        return dialect
 
     def _check_replaceable(self) -> str:
         """The checksum of the file that is there, if it has to be checked."""

@@ -1,5 +1,6 @@
 """`fabric batch`"""
 
+from contextlib import closing
 from pathlib import Path
 from typing import Annotated
 
@@ -31,7 +32,9 @@ def command(
     ],
     prompt: Annotated[
         str | None,
-        typer.Option(envvar="FABRIC_BATCH_PROMPT", help="What to ask of each row, with {column} for its cells."),
+        typer.Option(
+            envvar="FABRIC_BATCH_PROMPT", help="What to ask of each row, with {column} for its cells."
+        ),
     ] = None,
     system: Annotated[
         str | None,
@@ -39,7 +42,9 @@ def command(
     ] = None,
     extra_body: Annotated[
         str | None,
-        typer.Option(envvar="FABRIC_BATCH_EXTRA_BODY", metavar="JSON", help="More fields for each row's request."),
+        typer.Option(
+            envvar="FABRIC_BATCH_EXTRA_BODY", metavar="JSON", help="More fields for each row's request."
+        ),
     ] = None,
     model: Annotated[
         str | None, typer.Option(envvar="FABRIC_MODEL", help="For lines that name none.")
@@ -76,7 +81,9 @@ def command(
     cancel: Annotated[
         bool,
         typer.Option(
-            "--cancel", envvar="FABRIC_BATCH_CANCEL", help="With --url: stop the batch, and collect what is done."
+            "--cancel",
+            envvar="FABRIC_BATCH_CANCEL",
+            help="With --url: stop the batch, and collect what is done.",
         ),
     ] = False,
     redis: RedisUrl = None,
@@ -89,23 +96,16 @@ def command(
     import sqlite3
 
     from fabric import service
-    from fabric.batch.records import Tally
-    from fabric.batch.run import Arguments, run
+    from fabric.batch.output import BatchOutput
+    from fabric.batch.run import Arguments, CommandRun
     from fabric.sdk.bodies import job_options
 
     chosen = {"priority": priority, "tenant": tenant, "requires": requires or (), "timeout": timeout}
     options = job_options({**chosen, "preemptible": True, "keep": DAY})
-    given = {
-        "priority": priority != PRIORITY,
-        "tenant": tenant != TENANT,
-        "requires": requires,
-        "window": window,
-    }
-    if url and (flag := next((name for name in given if given[name]), None)):
-        raise InvalidRequest(
-            f"--{flag} (or FABRIC_{flag.upper()}) cannot go with a gateway's URL: "
-            "there the gateway and your key decide how a batch is queued"
-        )
+    if url and window:
+        raise InvalidRequest("--window (FABRIC_WINDOW) cannot go with --url: the gateway sizes the window")
+    if url and tenant != TENANT:
+        raise InvalidRequest("--tenant (FABRIC_TENANT) cannot go with --url: the tenant is that of your key")
     if cancel and not url:
         raise InvalidRequest("--cancel needs the batch's --url. Without one, a batch stops with its command")
     arguments = Arguments(
@@ -120,26 +120,38 @@ def command(
         overwrite=overwrite,
     )
 
-    async def on_redis() -> Tally:
+    async def on_redis(run: CommandRun) -> BatchOutput:
         from fabric.batch.on_redis import RedisBackend
         from fabric.core.session import Session
 
         async with Session(redis, name="batch") as session:
-            return await run(arguments, RedisBackend(session, options, window=window, note=note), note)
+            return await run.answer(RedisBackend(session, options, window=window, note=note))
 
-    async def on_gateway(urls: list[str]) -> Tally:
+    async def on_gateway(run: CommandRun, urls: list[str]) -> BatchOutput:
         from fabric.batch.api import BatchApi
         from fabric.batch.on_gateway import GatewayBackend
         from fabric.sdk.gateways import Gateways
 
+        headers = {"X-Fabric-Requires": ",".join(options.requires)} if options.requires else {}
+        if priority != PRIORITY:
+            headers["X-Fabric-Priority"] = str(priority)
+        if not all(map(str.isprintable, headers.values())):
+            raise InvalidRequest("--requires has a control character")
         async with Gateways(urls) as gateways:
             backend = GatewayBackend(
-                BatchApi(gateways), timeout=timeout, cancel=cancel, overwrite=overwrite, note=note
+                BatchApi(gateways),
+                timeout=timeout,
+                headers=headers,
+                cancel=cancel,
+                overwrite=overwrite,
+                note=note,
             )
-            return await run(arguments, backend, note)
+            return await run.answer(backend)
 
     try:
-        tally = service.run(on_gateway(url) if url else on_redis())
+        with closing(CommandRun(arguments, note)) as run:
+            written = service.run(on_gateway(run, url) if url else on_redis(run))
+            run.finish(written)
     except OSError as error:
         raise InvalidRequest(f"{error.filename or 'Cannot write'}: {error.strerror}") from None
     except sqlite3.OperationalError as error:
@@ -151,6 +163,7 @@ def command(
             else "Stopped. The same command goes on from here."
         )
         raise
+    tally = written.tally
     for cause in tally.commonest_causes():
         note(cause)
     advice = " The same command tries those again." if tally.failed and arguments.retry else ""

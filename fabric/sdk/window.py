@@ -7,7 +7,8 @@ import time
 from collections.abc import Awaitable, Callable, Collection, Coroutine
 from typing import Any, TypeVar
 
-from fabric.core.budgets import BudgetSpent
+from fabric.bus.errors import BusRefused
+from fabric.core.budgets import BudgetSpent, TokenLimitReached
 from fabric.errors import BusUnavailable, InvalidRequest, QueueFull
 from fabric.fleet import Fleet
 
@@ -94,13 +95,24 @@ class Window:
 
 
 async def patiently(send: Callable[[], Awaitable[T]], at_most: float = math.inf) -> T:
-    """Retries with backoff while Redis is full or down, so that a short outage fails no jobs."""
-    waited, pause = 0.0, 0.05
+    """Retries with backoff while Redis is full or down, so that a short outage fails no jobs.
+
+    A limit for the minute is no outage, and is waited out however often it is met.
+    """
+    waited, throttled, pause = 0.0, 0.0, 0.05
     while True:
         try:
             return await send()
+        except (BudgetSpent, BusRefused):
+            raise
         except (BusUnavailable, QueueFull) as error:
-            if isinstance(error, BudgetSpent) or waited >= min(at_most, RETRY_SECONDS):
+            if waited + throttled >= at_most or waited >= RETRY_SECONDS:
                 raise
-        await asyncio.sleep(pause)
-        waited, pause = waited + pause, min(2 * pause, 2)
+            if isinstance(error, TokenLimitReached):
+                delay = min(max(error.retry_after, pause), at_most - waited - throttled)
+                throttled += delay
+            else:
+                delay = pause
+                waited += delay
+        await asyncio.sleep(delay)
+        pause = min(2 * pause, 2)

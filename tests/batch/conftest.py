@@ -8,7 +8,7 @@ def engine(rig):
     return engine
 
 
-@pytest.fixture(params=["redis"])
+@pytest.fixture(params=["redis", "gateway"])
 def backend(request, rig, engine):
     """The flags that choose it."""
     return ("--url", rig.gateway("--files", rig.folder / "files").url) if request.param == "gateway" else ()

@@ -7,6 +7,7 @@ import decimal
 import io
 import json
 from codecs import BOM_UTF8
+from contextlib import closing
 
 import pandas as pd
 import pyarrow as pa
@@ -14,7 +15,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from fabric.batch import parquet_table
-from fabric.batch.run import Arguments, run
+from fabric.batch.run import Arguments, CommandRun
 from fabric.errors import InvalidRequest
 
 ROWS = [["id", "Review text", "note"], ["007", 'Good, "very"; good', "=1+1"], ["2", "two\nlines é", ""]]
@@ -53,7 +54,8 @@ def batch(tmp_path, echo):
         else:
             (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
         arguments = Arguments(input=tmp_path / name, output=tmp_path / to, prompt=prompt, **flags)
-        asyncio.run(run(arguments, echo, echo.notes.append))
+        with closing(CommandRun(arguments, echo.notes.append)) as run:
+            run.finish(asyncio.run(run.answer(echo)))
         return tmp_path / to
 
     return batch
@@ -96,6 +98,11 @@ def test_the_output_is_in_the_dialect_of_the_input(batch, opening, dialect):
 )
 def test_empty_rows_and_other_spellings_change_nothing(batch, content):
     assert cells(batch(content)) == ANSWERED
+
+
+def test_a_tsv_can_become_a_csv_and_back(batch):
+    assert batch(text(delimiter="\t"), "in.tsv", "out.csv").read_text() == text(ANSWERED)
+    assert batch(text(), "in.csv", "out.tsv").read_text() == text(ANSWERED, delimiter="\t")
 
 
 def test_a_header_is_found_in_any_case_and_spacing_and_is_kept(batch):

@@ -8,6 +8,8 @@ import pyarrow as pa
 import pytest
 
 import fabric
+from fabric.bus.errors import BusRefused
+from fabric.core.budgets import Allowance, TokenLimitReached
 from fabric.core.session import Session
 from fabric.sdk import window
 from fabric.sdk.mapping import BACKLOG_WINDOWS
@@ -184,3 +186,17 @@ def test_a_whole_table_is_refused_and_a_column_of_it_runs(client):
             client.map(table, model="m")
     results = client.map(pd.Series(PROMPTS[:2], index=list(columns)), model="m")
     assert answered(results, PROMPTS[:2])
+
+
+async def test_a_limit_for_the_minute_is_no_outage_and_a_refused_login_is_final(monkeypatch):
+    monkeypatch.setattr(window, "RETRY_SECONDS", 0.01)
+    limited = TokenLimitReached("slow down", Allowance("", "", 0, 0, 0.01))
+    errors = [limited, limited, limited, BusRefused("revoked"), limited]
+
+    async def send():
+        raise errors.pop(0)
+
+    with pytest.raises(BusRefused):
+        await window.patiently(send)
+    with pytest.raises(TokenLimitReached):
+        await window.patiently(send, at_most=0)

@@ -1,5 +1,6 @@
 """The official clients and curl, against `fabric up` and the real model."""
 
+import csv
 import json
 import re
 import subprocess
@@ -131,3 +132,13 @@ def test_curl(base, chat):
     assert is_answer(text(streamed)) and streamed[-1].data == "[DONE]"
     accepted = json.loads(post("-H", "Prefer: respond-async", stream=True))
     assert is_answer(text(events(curl(accepted["stream_url"]))))
+
+
+def test_a_spreadsheet_gets_its_answers_through_the_gateway(base, rig):
+    (rig.folder / "in.csv").write_text(f'\ufeffn;Question\r\n007;"{QUESTION}"\r\n;\r\n', newline="")
+    flags = "--prompt", "{question}", "--extra-body", '{"temperature": 0}', "--max-tokens", 12
+    done = rig.cli("batch", "in.csv", "--output", "out.csv", *flags, "--url", base)
+    assert done.returncode == 0, done.stderr
+    with (rig.folder / "out.csv").open(encoding="utf-8-sig", newline="") as file:
+        (row,) = csv.DictReader(file, delimiter=";")
+    assert (row["n"], row["error"], is_answer(row["answer"])) == ("007", "", True)

@@ -1,4 +1,4 @@
-# Needs only Python 3.11 or later. Everything else goes into .venv and your cache folder.
+# `demo` and `test` need only Python 3.11 or later. Everything else goes into .venv and your cache folder.
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
@@ -15,10 +15,14 @@ LOWEST_TESTS := tests/bus/test_address.py tests/gateway/test_callers.py tests/ga
 	tests/engines/test_large.py tests/engines/test_survival.py
 LOWEST := .venv/lowest
 
+NODE_MODULES := console/node_modules/.installed
+NPM_RUN := npm --prefix console run --silent
+
 # With no bytecode cache, each of the tests' many processes would compile its imports again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-all test-slow test-redis test-valkey test-cluster test-lowest lint constraints
+.PHONY: demo test test-all test-slow test-redis test-valkey test-cluster test-lowest test-console \
+	lint lint-console console constraints
 .NOTPARALLEL:
 
 demo: .venv/.local
@@ -28,12 +32,12 @@ demo: .venv/.local
 test: .venv/.dev
 	$(PYTEST) -m "not real and not slow" $(ARGS)
 
-test-all: test test-slow test-redis test-valkey test-cluster test-lowest
+test-all: test test-slow test-redis test-valkey test-cluster test-lowest test-console
 
 # Real engines, the long runs, and the checks that download large tools. Each runner starts its own
 # vLLM and SGLang, so there are only two, and a file stays with one of them.
 test-slow: .venv/.dev
-	$(BIN)/pytest --numprocesses 2 --dist loadfile -m "real or slow" $(ARGS)
+	$(BIN)/pytest --numprocesses 2 --dist loadfile -m "real or slow" --ignore tests/console $(ARGS)
 
 # This one also starts every command as a user would, with no fork server.
 test-redis: .venv/.dev
@@ -49,13 +53,32 @@ test-cluster: .venv/.dev
 test-lowest: $(LOWEST)/.installed
 	$(LOWEST)/bin/pytest --numprocesses auto --dist worksteal -m "not real and not slow" $(LOWEST_TESTS) $(ARGS)
 
+# Needs chromium on PATH, and npm for the accessibility checker.
+test-console: .venv/.dev $(NODE_MODULES)
+	$(BIN)/pytest --numprocesses 2 --dist worksteal tests/console $(ARGS)
+
 # Needs luacheck, which Debian calls lua-check.
-lint: .venv/.dev
+lint: .venv/.dev lint-console
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 	$(BIN)/python -m tests.bus.lint_lua
+
+# Needs Node 20.19 or later. The build is committed, so that installing Fabric does not.
+console: $(NODE_MODULES)
+	$(NPM_RUN) build
+
+lint-console: .venv/.dev $(NODE_MODULES)
+	$(BIN)/python console/openapi.py > console/node_modules/.openapi.json
+	$(NPM_RUN) lint
+	$(NPM_RUN) build -- --outDir node_modules/.build --logLevel warn
+	@diff --recursive --brief console/node_modules/.build fabric/console \
+		|| { echo "fabric/console is not what its source gives. Run: make console" >&2; exit 1; }
+
+$(NODE_MODULES): console/package.json console/package-lock.json
+	npm --prefix console ci --silent
+	@touch $@
 
 # Pins the newest releases that pyproject.toml allows.
 constraints: $(BIN)/python

@@ -70,6 +70,7 @@ class FeedReader:
         self._feed: Feed | None = None
         self._opened: asyncio.Future[Feed] = asyncio.get_running_loop().create_future()
         self._room = asyncio.Event()
+        self._touched = time.monotonic()
         self.task = asyncio.create_task(self._run())
 
     async def opened(self) -> Feed:
@@ -184,9 +185,10 @@ class FeedReader:
         self._room.clear()
         feed.fall_behind()
         try:
-            async with asyncio.timeout(wire.HEARTBEAT_SECONDS):
+            async with asyncio.timeout(self._touched + wire.HEARTBEAT_SECONDS - time.monotonic()):
                 await self._room.wait()
         except TimeoutError:
+            self._touched = time.monotonic()
             with contextlib.suppress(FabricError):
                 await self._gateways.call(
                     "POST", self._path("touch"), repeatable=True, timeout=retries.READ_TIMEOUT

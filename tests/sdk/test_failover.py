@@ -55,6 +55,22 @@ def test_generate_goes_on(client, engine, threads, break_it):
     assert (read(call.result().text).tokens, engine.stats().requests) == (16, 1)
 
 
+@pytest.mark.parametrize("size", [10, 300_000])
+def test_a_gateway_that_thaws_does_not_run_what_was_done_without_it(
+    client, engine, doomed, monkeypatch, size
+):
+    client.generate("fills its caches", model="m")
+    doomed.freeze()
+    monkeypatch.setattr(retries, "READ_TIMEOUT", 1)
+    job_id = client.generate("x" * size, model="m").job_id
+    until(lambda: is_gone(client, job_id))
+    monkeypatch.undo()
+    doomed.thaw()
+    with fabric.Client(doomed.url) as later:
+        later.generate("x" * size, model="m")
+    assert (is_gone(client, job_id), engine.stats().requests) == (True, 3)
+
+
 @pytest.mark.parametrize("fails", [False, True])
 def test_a_job_that_ends_as_its_gateway_dies_is_read_through_the_next(pool, client, engine, doomed, fails):
     engine.reply(b"why", b" not", status=400 if fails else 200, content_type="text/plain")

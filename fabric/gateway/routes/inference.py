@@ -1,5 +1,6 @@
 """The POST routes: each request becomes a job."""
 
+import asyncio
 import re
 import time
 from collections.abc import Mapping
@@ -95,7 +96,7 @@ class InferenceRoutes:
             job, warning = await self._parse_job(request, asked, query, content)
             del content
             labels = JobLabels(job.model or "", options.tenant, began)
-            caller = await self._caller(grant, asked.caller, asked.repeat) if asked.caller else None
+            caller = await self._caller(request, asked.caller, asked.repeat) if asked.caller else None
             if not (caller and caller.job):  # else it was let in, and counted, the first time
                 await self._rate_limits.check(request, grant, options)
 
@@ -145,8 +146,13 @@ class InferenceRoutes:
             return job, f"{error}. The job waits for such a worker."  # as the SDK's `submit` does on Redis
         return (job if model == job.model else msgspec.structs.replace(job, model=model)), None
 
-    async def _caller(self, grant: Grant, token: str, repeat: bool) -> RemoteCaller:
-        caller = caller_id(grant, token)
+    async def _caller(self, request: web.Request, token: str, repeat: bool) -> RemoteCaller:
+        # A gateway that thaws has requests waiting whose jobs have since run through another. Their clients
+        # have hung up, which one turn of the loop shows.
+        await asyncio.sleep(0)
+        if request.transport is None or request.transport.is_closing():
+            raise ConnectionResetError
+        caller = caller_id(request[GRANT], token)
         return RemoteCaller(caller, await self._session.job_of(caller) if repeat else None)
 
     async def _submit_detached(

@@ -93,6 +93,7 @@ _STATUSES: dict[type[FabricError], int] = {
     UpgradeRequired: 503,
     JobTimeout: 504,
 }
+_OWN_ERRORS = (BusUnavailable, GatewayError, UpgradeRequired)
 _REDIS_ADDRESS = re.compile(r"\bRedis at \S*[^\s.,:]")
 
 
@@ -100,7 +101,7 @@ def routing_error(request: web.Request, error: web.HTTPException) -> FabricError
     """The router's 404 or 405 as one of our own errors."""
     if isinstance(error, web.HTTPMethodNotAllowed):
         return MethodNotAllowed(sorted(error.allowed_methods))
-    path, served = request.rel_url.raw_path, (*routes.STANDARD, "/v1/models")
+    path, served = request.rel_url.raw_path, (*routes.STANDARD, "/v1/models", "/v1/files", "/v1/batches")
     if f"/v1{path}" in served:
         hint = "An OpenAI client's base URL ends in /v1"
     elif path.startswith("/v1/v1/") and path.removeprefix("/v1") in served:
@@ -143,9 +144,8 @@ def error_response(error: FabricError, route: str) -> web.Response:
     if status in (429, 503):
         response.headers["Retry-After"] = str(math.ceil(getattr(error, "retry_after", None) or 1))
     # The official clients retry every 5xx twice, which would triple the attempts that the job has had.
-    if isinstance(error, BudgetSpent) or not (
-        status == 429 or isinstance(error, BusUnavailable | UpgradeRequired | ShuttingDown | RequestTimeout)
-    ):
+    passing = status == 429 or (status in (408, 503) and isinstance(error, _OWN_ERRORS))
+    if isinstance(error, BudgetSpent) or not passing:
         response.headers["X-Should-Retry"] = "false"
     return response
 

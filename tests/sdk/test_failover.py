@@ -59,7 +59,8 @@ def test_generate_goes_on(client, engine, threads, break_it):
 def test_a_gateway_that_thaws_does_not_run_what_was_done_without_it(
     client, engine, doomed, monkeypatch, size
 ):
-    client.generate("fills its caches", model="m")
+    first = client.generate("fills its caches", model="m")
+    until(lambda: is_gone(client, first.job_id))
     doomed.freeze()
     monkeypatch.setattr(retries, "READ_TIMEOUT", 1)
     job_id = client.generate("x" * size, model="m").job_id

@@ -125,3 +125,11 @@ async def test_a_job_of_any_route_has_a_result(pool, aclient, engine, streamed, 
     result = await job.result()
     assert (result.content, result.raw, result.text) == (content, raw, "")
     assert [chunk async for chunk in job.stream()]
+
+
+@pytest.mark.standalone
+@pytest.mark.parametrize("method", ["stream", "submit"])
+def test_a_job_that_too_few_replicas_have_is_refused_and_does_not_run(client, method):
+    """The fixture fails a test that leaves a job queued."""
+    with pytest.raises(fabric.BusUnavailable):
+        getattr(client, method)("hi", model="m", requires="tpu", replicas=1)

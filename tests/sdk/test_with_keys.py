@@ -155,6 +155,11 @@ def test_a_team_sees_only_the_workers_offer(pool, team):
         assert [result.attempts for result in client.map(["ab"])] == [1]
 
 
+def test_a_model_name_is_available_on_redis_too(pool):
+    with fabric.Client(pool.url) as client:
+        assert client.available("chat") and not client.available("chat", requires="tpu")
+
+
 def test_limits_are_a_full_queue(team):
     for name, code in ("slow", "rate_limit_exceeded"), ("spent", "insufficient_quota"):
         client = team(name)

@@ -8,7 +8,9 @@ RUN python -m venv /opt/fabric \
 
 FROM python:3.12-slim
 COPY --from=build /opt/fabric /opt/fabric
-ENV PATH=/opt/fabric/bin:$PATH
+# Mount a volume on the folder of files. A new named volume takes its owner from here.
+RUN install -d -m 700 -o 10001 -g 10001 /var/lib/fabric
+ENV PATH=/opt/fabric/bin:$PATH FABRIC_FILES=/var/lib/fabric/files
 # A number, so that Kubernetes can check runAsNonRoot.
 USER 10001:10001
 EXPOSE 8080 9100

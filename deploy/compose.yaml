@@ -30,6 +30,7 @@ services:
     command: [gateway, --host, 0.0.0.0, --grace, "60"]
     env_file: [{path: secrets/gateway.env, required: false}]
     ports: ["127.0.0.1:8080:8080"]
+    volumes: ["files:/var/lib/fabric"]
     networks: {default: {aliases: [gateway-metrics]}}
     depends_on: {redis: {condition: service_healthy}}
     healthcheck:
@@ -83,5 +84,6 @@ services:
 
 volumes:
   redis:
+  files:
   models:
   prometheus:

@@ -10,7 +10,11 @@ spec:
       terminationGracePeriodSeconds: 80  # the pause below, then --grace, and time to leave
       automountServiceAccountToken: false
       enableServiceLinks: false  # a Service named "fabric" would set FABRIC_PORT
-      securityContext: {runAsNonRoot: true, seccompProfile: {type: RuntimeDefault}}
+      securityContext:
+        runAsNonRoot: true
+        fsGroup: 10001
+        fsGroupChangePolicy: OnRootMismatch
+        seccompProfile: {type: RuntimeDefault}
       containers:
         - name: gateway
           image: inference-fabric
@@ -30,8 +34,15 @@ spec:
             allowPrivilegeEscalation: false
             readOnlyRootFilesystem: true
             capabilities: {drop: [ALL]}
-          volumeMounts: [{name: tmp, mountPath: /tmp}]
-      volumes: [{name: tmp, emptyDir: {}}]
+          volumeMounts: [{name: tmp, mountPath: /tmp}, {name: files, mountPath: /var/lib/fabric}]
+      volumes: [{name: tmp, emptyDir: {}}, {name: files, persistentVolumeClaim: {claimName: files}}]
+---
+# Uploads and batches' output, which all gateways share. It needs a storage class that offers ReadWriteMany.
+# With FABRIC_FILES=s3://BUCKET in the secret `gateway`, drop this claim and its volume.
+apiVersion: v1
+kind: PersistentVolumeClaim
+metadata: {name: files}
+spec: {accessModes: [ReadWriteMany], resources: {requests: {storage: 50Gi}}}
 ---
 apiVersion: v1
 kind: Service

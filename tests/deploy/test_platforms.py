@@ -7,6 +7,7 @@ import re
 import shlex
 import shutil
 import sys
+from pathlib import PurePosixPath
 from urllib.parse import urlsplit
 
 import pytest
@@ -24,6 +25,7 @@ from tests.support.waiting import until
 
 pytestmark = pytest.mark.timeout(600)  # the first run fetches the tools
 
+FILES = PurePosixPath(re.search(r"FABRIC_FILES=(\S+)", (DEPLOY / "Dockerfile").read_text())[1])
 SCRAPED = {
     (name, lookup["port"])
     for job in yaml.safe_load((DEPLOY / "prometheus/prometheus.yml").read_text())["scrape_configs"]
@@ -99,6 +101,10 @@ def test_the_manifests_refer_to_what_exists():
     assert ("Deployment", scaler["scaleTargetRef"]["name"]) in manifests()
     for volume in (volume for p in pods for volume in p["spec"]["volumes"] if "configMap" in volume):
         assert ("ConfigMap", volume["configMap"]["name"]) in manifests()
+    spec, containers = pod("gateway")
+    [mount] = [m for m in containers["gateway"]["volumeMounts"] if FILES.is_relative_to(m["mountPath"])]
+    [claim] = [v["persistentVolumeClaim"]["claimName"] for v in spec["volumes"] if v["name"] == mount["name"]]
+    assert manifests()["PersistentVolumeClaim", claim]["spec"]["accessModes"] == ["ReadWriteMany"]
     for deployment, container in (("gateway", "gateway"), ("engine", "worker")):
         spec, containers = pod(deployment)
         assert settings(containers[container]["args"])["grace"] + 10 < spec["terminationGracePeriodSeconds"]
@@ -148,6 +154,7 @@ def test_compose_reads_its_file_and_gives_each_service_its_own_login(tmp_path):
         assert urlsplit(urls[name]).hostname in services
         assert (*service["networks"]["default"]["aliases"], given[port]) in SCRAPED
         assert service["stop_grace_period"] == "1m15s" and given["grace"] < 75
+    assert any(FILES.is_relative_to(volume["target"]) for volume in services["gateway"]["volumes"])
     assert {port["host_ip"] for service in services.values() for port in service.get("ports", ())} == {
         "127.0.0.1"
     }

@@ -46,16 +46,28 @@ class Change(NamedTuple):
     """None deletes it."""
 
 
+class DueWork(NamedTuple):
+    """What is due in a file store: up to a page of each kind, the longest overdue first."""
+
+    purges: list[str]
+    """Files and batches whose bytes are to be deleted."""
+    endings: list[str]
+    """Batches that are cancelled or expired, and that no gateway is winding down."""
+    tenants: list[str]
+    """Those with a batch that no gateway is running."""
+
+
 class IndexEntry(Struct, omit_defaults=True):
     """Where the script files a record. It takes the record out of each index that is left out here."""
 
     id: str
     discard_at: int | None = None
-    unindexed: bool = False
+    counts_until: float | None = None
     listed_in: Listing | None = None
     charge: int = 0
     purge_at: float | None = None
     lease_until: float | None = None
+    wind_down_at: float | None = None
 
 
 def new_id(prefix: str, now: float) -> str:
@@ -91,9 +103,10 @@ class FileIndex:
     async def write(self, tenant: str, store: str, *changes: Change) -> bool:
         """Makes all the changes, or none if any record is no longer as it was read."""
         keys = [
-            *(self._key(name, tenant) for name in ("files", "batches", "discards", "stored_bytes")),
+            *(self._key(name, tenant) for name in ("files", "batches", "expiries", "stored_bytes")),
             self._key("purges", store),
             self._key("leases", f"{store}:{tenant}"),
+            self._key("endings", store),
             self._key("batch_tenants", store),
             *(self._key("record", change.id) for change in changes),
         ]
@@ -129,18 +142,23 @@ class FileIndex:
     async def count(self, listing: Listing, tenant: str) -> int:
         return int(await self._pool.call("ZCARD", self._key(listing, tenant)))
 
-    async def due(self, store: str) -> tuple[list[str], list[str]]:
-        """Some ids whose `purge_at` has passed, and some tenants that have a batch with no live lease."""
-        purges, tenants = await self._due(self._key("purges", store), self._key("batch_tenants", store))
-        return purges, tenants
+    async def due(self, store: str) -> DueWork:
+        return DueWork(
+            *await self._due(*(self._key(n, store) for n in ("purges", "endings", "batch_tenants")))
+        )
 
     async def unleased(self, store: str, tenant: str) -> list[str]:
-        """Some of a tenant's batches that no gateway is running, the longest waiting first."""
-        return (await self._due(self._key("leases", f"{store}:{tenant}")))[0]
+        """Some of a tenant's batches that no gateway is running, the oldest first."""
+        return sorted((await self._due(self._key("leases", f"{store}:{tenant}")))[0])
 
-    async def drop_from_store(self, store: str, id: str) -> None:
-        """Takes a record that Redis has discarded off the list of purges."""
-        await self._pool.call("ZREM", self._key("purges", store), id)
+    async def unindex(self, store: str, id: str) -> None:
+        """Stops a record that Redis has discarded from being due."""
+        for name in ("purges", "endings"):
+            await self._pool.call("ZREM", self._key(name, store), id)
+
+    async def trim(self, tenant: str, store: str = "", id: str = "") -> None:
+        """Takes some of what has expired out of a tenant's indexes, and `id` too if it has no record."""
+        await self.write(tenant, store, Change(id, b"", None))
 
     async def find_jobs(self, shard: int, idempotency_hashes: Sequence[str]) -> list[str | None]:
         """The job of a shard that each idempotency key stands for."""
@@ -158,13 +176,15 @@ class FileIndex:
 def _entry(id: str, record: BaseRecord | None) -> IndexEntry:
     if record is None:
         return IndexEntry(id)
-    entry = IndexEntry(id, math.ceil(record.discard_at), unindexed=not isinstance(record, StoredRecord))
+    entry = IndexEntry(id, math.ceil(record.discard_at))
     if isinstance(record, StoredRecord):
         entry.charge, entry.purge_at = record.charge, record.purge_at
+        entry.counts_until = record.purge_at if isinstance(record, FileRecord) else record.discard_at
         if record.listed:
             entry.listed_in = "files" if isinstance(record, FileRecord) else "batches"
     if isinstance(record, BatchRecord) and not record.ended:
         entry.lease_until = record.lease_until
+        entry.wind_down_at = record.lease_until if record.ending else max(record.lease_until, record.expires)
     return entry
 
 

@@ -14,7 +14,6 @@ from tests.batch_api.users import (
     ended,
     hold,
     jsonl,
-    release,
     request,
     requests,
     results,
@@ -101,6 +100,16 @@ def test_other_endpoints(api, url, body, field):
     assert batch.usage.input_tokens
 
 
+def test_any_reply_becomes_one_line_of_json(api, engine):
+    replies = [b'{\r\n "a": [1.50, "\\n"]\n}\n', '{"a": "é\u2028"}'.encode(), b'{"a": -Infinity}']
+    for number, reply in enumerate(replies):
+        engine.reply(reply, content_type="application/json", when=f"<{number}>")
+    ids = ['"body":null', "\u2028", "%b"]
+    lines = [{"custom_id": id, "url": "/score", "body": {"text": f"<{n}>"}} for n, id in enumerate(ids)]
+    output, _ = results(api, ended(api, start(api, lines, endpoint="/score")))
+    assert [output[id]["response"]["body"] for id in ids] == list(map(json.loads, replies))
+
+
 def test_bad_lines_are_named_and_nothing_runs(api, engine):
     lines = [request(1), request(1), request(2) | {"url": "/v1/embeddings"}, request(3, model="other"), {}]
     batch = ended(api, start(api, b"\n" + jsonl(lines) + b"{oops\n" + '{"é":1}'.encode("latin-1")))
@@ -184,7 +193,7 @@ def test_a_slow_line_holds_up_no_other_and_finished_jobs_leave_redis(rig, api, e
     batch = start(api, requests(200, held=[0]))
     assert completed(api, batch, 199).status == "in_progress"
     until(lambda: len(rig.redis.client.keys("fabric:1:{0}:job:*")) == 1)
-    release(engine)
+    engine.release()
     assert_all_answered(api, batch, 200)
 
 
@@ -193,7 +202,7 @@ def test_its_input_may_be_deleted_while_it_runs(folder, api, engine):
     batch = start(api, [request(n, f"wait {'x' * 200_000}") for n in range(30)])
     api.files.delete(batch.input_file_id)
     assert list(api.files.list()) == []
-    release(engine)
+    engine.release()
     assert_all_answered(api, batch, 30)
     until(lambda: not any(batch.input_file_id in path for path in folder.paths()))
 
@@ -236,5 +245,5 @@ def test_it_gives_way_to_an_interactive_request(api, engine):
     batch = start(api, requests(20, held=range(20)))
     until(lambda: engine.stats().held == 4)
     assert api.chat.completions.create(model="m", messages=[{"role": "user", "content": "hi"}]).choices
-    release(engine)
+    engine.release()
     assert_all_answered(api, batch, 20)

@@ -64,11 +64,6 @@ def hold(engine):
     engine.inject("hold", when="wait ", times=None)
 
 
-def release(engine):
-    engine.clear()
-    engine.release()
-
-
 def jsonl(lines):
     return "".join(f"{json.dumps(line)}\n" for line in lines).encode()
 
@@ -132,11 +127,13 @@ def codes(lines):
 
 
 def rewrite(rig, id, **fields):
-    """Changes the record of a file or a batch, to spare a test a long wait."""
+    """Changes the record of a file or a batch, to spare a test a long wait. Returns it."""
 
     async def change():
         async with contextlib.aclosing(Bus(rig.url)) as bus:
             kind = FileRecord if id.startswith("file-") else BatchRecord
-            assert await FileIndex(bus).update(kind, id, lambda record, _: replace(record, **fields))
+            return await FileIndex(bus).update(kind, id, lambda record, _: replace(record, **fields))
 
-    asyncio.run(change())
+    record = asyncio.run(change())
+    assert record
+    return record

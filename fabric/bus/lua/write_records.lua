@@ -5,8 +5,8 @@
 --         An empty string is no record
 -- reply:  1 if the changes are there now (to a repeated call too), else 0
 local call, tenant = redis.call, ARGV[1]
-local files, batches, discards, stored_bytes, purges, leases, batch_tenants = unpack(KEYS)
-local INDEXES, MAX_TRIMMED = 7, 100
+local files, batches, expiries, stored_bytes, purges, leases, endings, batch_tenants = unpack(KEYS)
+local INDEXES, MAX_TRIMMED = 8, 100
 local EXPECTED, NEW, ENTRY = -1, 0, 1 -- a record's arguments are at three times its number, plus these
 local count = #KEYS - INDEXES
 
@@ -28,25 +28,31 @@ local function charge(id, bytes)
   if call('HINCRBY', stored_bytes, 'total', change) <= 0 then call('HDEL', stored_bytes, 'total') end
 end
 
-local function reindex(entry)
+local function index_for_tenant(entry)
   file_under(files, entry.listed_in == 'files' and 0, entry.id)
   file_under(batches, entry.listed_in == 'batches' and 0, entry.id)
-  file_under(discards, entry.discard_at, entry.id)
+  file_under(expiries, entry.counts_until, entry.id)
+  charge(entry.id, entry.charge or 0)
+end
+
+local function index_for_store(entry)
   file_under(purges, entry.purge_at, entry.id)
   file_under(leases, entry.lease_until, entry.id)
-  charge(entry.id, entry.charge or 0)
+  file_under(endings, entry.wind_down_at, entry.id)
 end
 
 if not all_are(EXPECTED) then return all_are(NEW) and 1 or 0 end
 
-for _, id in ipairs(call('ZRANGE', discards, 0, call('TIME')[1], 'BYSCORE', 'LIMIT', 0, MAX_TRIMMED)) do
-  reindex({ id = id })
+-- What has expired stops counting toward the tenant's limits, even if no gateway has its store any more.
+for _, id in ipairs(call('ZRANGE', expiries, 0, call('TIME')[1], 'BYSCORE', 'LIMIT', 0, MAX_TRIMMED)) do
+  index_for_tenant({ id = id })
 end
 local keep_until = 0
 for i = 1, count do
   local key, record, entry = KEYS[INDEXES + i], ARGV[3 * i + NEW], cjson.decode(ARGV[3 * i + ENTRY])
   if record == '' then call('DEL', key) else call('SET', key, record, 'EXAT', entry.discard_at) end
-  if not entry.unindexed then reindex(entry) end
+  index_for_tenant(entry)
+  index_for_store(entry)
   keep_until = math.max(keep_until, entry.discard_at or 0)
 end
 file_under(batch_tenants, call('ZRANGE', leases, 0, 0, 'WITHSCORES')[2], tenant)

@@ -88,6 +88,8 @@ class BatchRecord(StoredRecord, frozen=True, kw_only=True, tag="batch"):
     """Its jobs' options, as the headers spelled them."""
     key: tuple[str, float] | None = None
     """The name of the API key that made it, and when that key was created."""
+    receipt: str | None = None
+    """The id of its `IdempotencyRecord`."""
 
     lease: str = ""
     """The fence: a random token of the one run that may change the fields below."""

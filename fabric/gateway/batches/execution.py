@@ -6,7 +6,14 @@ from collections.abc import Callable
 from typing import NoReturn
 
 from fabric.core.session import Session
-from fabric.errors import BusUnavailable, FabricError, InvalidRequest, QueueFull, UnknownModel
+from fabric.errors import (
+    BusUnavailable,
+    FabricError,
+    InvalidRequest,
+    QueueFull,
+    StreamInterrupted,
+    UnknownModel,
+)
 from fabric.fleet import Fleet
 from fabric.gateway.batches import lines
 from fabric.gateway.batches.jobs import BatchJobs
@@ -25,6 +32,7 @@ _SAVE_EVERY = 1.0
 _CHECK_EVERY = 2.0
 _MIN_PART = 16  # lines, unless `_SAVE_EVERY` passes first
 _MAX_UNSENT = 32  # requests that are in memory because Redis has not accepted them yet
+_MAX_DROPS = 3
 _FIRST_BACKOFF, _MAX_BACKOFF = 0.05, 2.0
 
 
@@ -91,11 +99,11 @@ class Execution:
         )
 
     def _part_size(self) -> int:
-        """Half a window. A job stays in Redis until its line is saved, so that no run has to repeat it."""
-        return max(_MIN_PART, min(self._window.size, MAX_WINDOW) // 2)
+        """A quarter of a window, since a job stays in Redis until its line is saved."""
+        return max(_MIN_PART, min(self._window.size, MAX_WINDOW) // 4)
 
     async def _run_request(self, span: Span, line: RequestLine) -> None:
-        custom_id = line.custom_id
+        custom_id, drops = line.custom_id, 0
         try:
             while True:
                 try:
@@ -103,7 +111,11 @@ class Execution:
                 finally:
                     del line
                     self._hold(span, -1)
-                if result := await self._jobs.result(job) if isinstance(job, str) else job:
+                result = await self._jobs.result(job) if isinstance(job, str) else job
+                # Redis drops an answer that passes a limit on bytes, perhaps for the batch's own other jobs.
+                if isinstance(result, StreamInterrupted) and (drops := drops + 1) < _MAX_DROPS:
+                    await self._jobs.forget([str(job)])
+                elif result:
                     return self._finish(span, custom_id, result)
                 await asyncio.sleep(_MAX_BACKOFF / 4)
                 async with self._retrying:  # if Redis has lost the whole window, not all is read at once

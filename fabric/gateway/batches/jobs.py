@@ -126,7 +126,7 @@ class BatchJobs:
         if batch.key is None:
             return None
         name, created = batch.key
-        key = next((key for key in await ApiKeys(self._session.bus).all() if key.name == name), None)
+        key = await ApiKeys(self._session.bus).named(name)
         if not (key and (key.created, key.tenant) == (created, batch.tenant)):
             raise Unauthorized("The key that made this batch has been revoked")
         if key.expires and key.expires <= self._lease.now:

@@ -6,9 +6,10 @@ lost its lease can overwrite nothing, and a request's line is in exactly one of 
 
 import asyncio
 import collections
+import contextlib
 import itertools
 from collections.abc import AsyncIterator, Iterator
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import msgspec
 from msgspec import Struct
@@ -20,8 +21,8 @@ from fabric.gateway.batches.lease import Lease
 from fabric.gateway.batches.lines import Span, read_lines, read_request
 from fabric.gateway.files.store import FileLost, FileStore
 from fabric.protocol import usage
-from fabric.protocol.batch import RequestLine, format_line, outcome, parse_line
-from fabric.protocol.json import as_object
+from fabric.protocol.batch import RequestLine, output_line, parse_line
+from fabric.protocol.json import loads_object
 
 _READ_AHEAD = 4
 
@@ -36,7 +37,7 @@ class Answer(NamedTuple):
     output_tokens: int
 
 
-class OutputPart(Struct, array_like=True):
+class SavedPart(Struct, array_like=True):
     output: bytes = b""
     errors: bytes = b""
     cursor: Span = msgspec.field(default_factory=Span)
@@ -48,7 +49,7 @@ class OutputPart(Struct, array_like=True):
 class PartWriter:
     """Knows which requests have been read and have not ended, and gathers the results of the others."""
 
-    def __init__(self, store: FileStore, lease: Lease, last: OutputPart) -> None:
+    def __init__(self, store: FileStore, lease: Lease, last: SavedPart) -> None:
         self._cursor = last.cursor
         self._pending = dict.fromkeys(last.pending)
         self.unsaved_lines = self.unsaved_bytes = 0
@@ -62,7 +63,7 @@ class PartWriter:
 
     @classmethod
     async def resume(cls, store: FileStore, lease: Lease) -> Self:
-        batch, last = lease.batch, OutputPart()
+        batch, last = lease.batch, SavedPart()
         if segments := batch.progress.segments:
             last = await _read(store, _path(batch, segments[-1].lease, segments[-1].parts - 1))
         return cls(store, lease, last)
@@ -82,11 +83,9 @@ class PartWriter:
 
     def end(self, span: Span, custom_id: str | int, result: Answer | FabricError) -> None:
         id = f"{self._lease.batch.id.replace('_', '_req_')}_{span.number}"
-        fields = outcome(result)
-        line = format_line({"id": id, "custom_id": custom_id, **fields})
+        line, counts = _format(id, custom_id, result)
         if isinstance(result, Answer):
             self._output.append(line)
-            counts = as_object(fields["response"]["body"]).get("usage")
             self._sums.update(
                 completed=1,
                 input_tokens=result.input_tokens,
@@ -108,7 +107,7 @@ class PartWriter:
         """Commits the results so far, and returns their jobs. If it raises, the run must end."""
         if not (count := self.unsaved_lines):
             return []
-        part = OutputPart(b"".join(self._output), b"".join(self._errors), self._cursor, list(self._pending))
+        part = SavedPart(b"".join(self._output), b"".join(self._errors), self._cursor, list(self._pending))
         progress = Progress((*self._earlier, Segment(self._lease.token, self._written + 1)), **self._sums)
         jobs, self._jobs, self._output, self._errors = self._jobs, [], [], []
         await self._lease.confirm()
@@ -121,7 +120,27 @@ class PartWriter:
         return jobs
 
 
-async def read_parts(store: FileStore, batch: BatchRecord) -> AsyncIterator[OutputPart]:
+class _UsageField(Struct):
+    usage: Any = None
+
+
+def _format(id: str, custom_id: str | int, result: Answer | FabricError) -> tuple[bytes, object]:
+    """A request's line, and the `usage` in its reply.
+
+    A plain JSON reply is copied in as it is. To parse and print megabytes of floats would block the loop.
+    """
+    if isinstance(result, Answer) and result.content.isascii():
+        with contextlib.suppress(msgspec.DecodeError, RecursionError):
+            counts = msgspec.json.decode(result.content, type=_UsageField).usage
+            before, _, after = output_line(id, custom_id, result._replace(content=b"")).rpartition(
+                b'"body":null'
+            )
+            return b'%b"body":%b%b' % (before, result.content.translate(None, b"\r\n"), after), counts
+    counts = loads_object(result.content).get("usage") if isinstance(result, Answer) else None
+    return output_line(id, custom_id, result), counts
+
+
+async def read_parts(store: FileStore, batch: BatchRecord) -> AsyncIterator[SavedPart]:
     """Those that count, in order."""
     paths = _paths(batch)
     while group := list(itertools.islice(paths, _READ_AHEAD)):
@@ -137,8 +156,8 @@ def _path(batch: BatchRecord, lease: str, number: int) -> str:
     return f"{batch.folder}/{lease}-{number:06}"
 
 
-async def _read(store: FileStore, path: str) -> OutputPart:
+async def _read(store: FileStore, path: str) -> SavedPart:
     try:
-        return msgspec.msgpack.decode(await store.get(path), type=OutputPart)
+        return msgspec.msgpack.decode(await store.get(path), type=SavedPart)
     except msgspec.DecodeError:
         raise FileLost("A part of this file is damaged in the file store (--files)") from None

@@ -26,6 +26,7 @@ MAX_RUNS = 64
 """Batches that one process runs at once. Once half are taken, the rest are for tenants that have none."""
 MAX_TENANT_RUNS = 4
 
+_MAX_WINDING_DOWN = 4  # beyond those limits, so that a cancel or an expiry does not wait for room
 _POLL_EVERY = 2.0
 _IDENTIFY_EVERY = 30.0
 _DELETE_OUTDATED_EVERY = 3600.0
@@ -40,8 +41,9 @@ class BatchScheduler:
     def __init__(self, session: Session, files: FileService, pipelines: Container[str]) -> None:
         self._session, self._files, self._index, self._pipelines = session, files, files.index, pipelines
         self._store, self._identified = "", -math.inf
-        self._runs: dict[str, str] = {}  # the tenant of each batch
-        self._runs_of = collections.Counter[str]()
+        self._runs: set[str] = set()
+        self._runs_of = collections.Counter[str]()  # by tenant
+        self._winding_down: set[str] = set()  # those that were claimed beyond the limits
         self._validating = asyncio.Lock()
         self._woken, self._purge_due = asyncio.Event(), asyncio.Event()
         self._log = RateLimitedLog(log)
@@ -66,21 +68,31 @@ class BatchScheduler:
     async def _poll(self, group: asyncio.TaskGroup) -> None:
         if time.monotonic() > self._identified + _IDENTIFY_EVERY:
             self._store, self._identified = await self._files.store.identify(), time.monotonic()
-        purges, tenants = await self._index.due(self._store)
-        if purges:
+        due = await self._index.due(self._store)
+        if due.purges:
             self._purge_due.set()
-        for tenant in filter(self._has_room, tenants):
-            for id in await self._index.unleased(self._store, tenant):
-                if not self._has_room(tenant):
-                    break
-                if id not in self._runs and (lease := await Lease.claim(self._index, id)):
-                    self._runs[id] = tenant
-                    self._runs_of[tenant] += 1
-                    group.create_task(self._run(lease))
+        for tenant in filter(self._has_room, due.tenants):
+            ids = await self._index.unleased(self._store, tenant)
+            if not any([await self._claim(id, group) for id in ids if self._has_room(tenant)]):
+                await self._index.trim(tenant, self._store, *ids[:1])  # in case Redis has discarded them
+        for id in due.endings:
+            if len(self._winding_down) < _MAX_WINDING_DOWN and await self._claim(id, group):
+                self._winding_down.add(id)
 
     def _has_room(self, tenant: str) -> bool:
         held = self._runs_of[tenant]
         return held < MAX_TENANT_RUNS and len(self._runs) < (MAX_RUNS // 2 if held else MAX_RUNS)
+
+    async def _claim(self, id: str, group: asyncio.TaskGroup) -> bool:
+        if id in self._runs:
+            return False
+        if lease := await Lease.claim(self._index, id):
+            self._runs.add(id)
+            self._runs_of[lease.batch.tenant] += 1
+            group.create_task(self._run(lease))
+        elif not (await self._index.read(BatchRecord, id)).record:
+            await self._index.unindex(self._store, id)
+        return lease is not None
 
     async def _run(self, lease: Lease) -> None:
         id, tenant = lease.batch.id, lease.batch.tenant
@@ -99,7 +111,8 @@ class BatchScheduler:
         except Exception as error:
             await lease.release(retry_in=_RETRY_RUN_IN, waiting_for=self._report(error, fields))
         finally:
-            del self._runs[id]
+            self._runs.remove(id)
+            self._winding_down.discard(id)
             self._runs_of -= collections.Counter([tenant])
             self._woken.set()
 
@@ -122,11 +135,11 @@ class BatchScheduler:
             self._purge_due.clear()
             with self._carrying_on("delete files"):
                 store = await self._files.store.identify()
-                purges, _ = await self._index.due(store)
+                purges = (await self._index.due(store)).purges
                 for id in purges:
                     purge = self._files.purge if id.startswith(FILE_PREFIX) else self._purge_parts
                     if not await purge(id):
-                        await self._index.drop_from_store(store, id)
+                        await self._index.unindex(store, id)
                 if len(purges) == PAGE:
                     self._purge_due.set()
 

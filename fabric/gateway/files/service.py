@@ -2,7 +2,7 @@
 
 import contextlib
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable, Callable
 
 from msgspec.structs import replace
 
@@ -58,18 +58,18 @@ class FileService:
     async def content(self, file: FileRecord) -> AsyncIterator[bytes]:
         if file.store != await self.store.identify():
             raise FileElsewhere(
-                "This file is in the file store of another gateway. "
+                "This file is in another file store than this gateway has. "
                 "Give every gateway the same --files: a shared folder, or s3://"
             )
         return self.store.read(file.blob)
 
     async def check_quota(self, tenant: str, more: int = 0) -> None:
         quota = self.settings.file_quota
-        if await self.index.stored_bytes(tenant) + more > quota:
+        if await self._is_over(tenant, lambda: self.index.stored_bytes(tenant), quota - more):
             raise QuotaExceeded(f"This tenant's files may hold {quota:,} bytes (--file-quota). Delete some")
 
     async def check_count(self, tenant: str) -> None:
-        if await self.index.count("files", tenant) >= MAX_FILES:
+        if await self._is_over(tenant, lambda: self.index.count("files", tenant), MAX_FILES - 1):
             raise QuotaExceeded(f"This tenant has its {MAX_FILES:,} files. Delete some")
 
     @contextlib.asynccontextmanager
@@ -118,6 +118,12 @@ class FileService:
             await self.store.delete(file.blob.folder)
             await self.index.write(file.tenant, file.store, Change(id, encode(marked), None))
         return True
+
+    async def _is_over(self, tenant: str, measure: Callable[[], Awaitable[int]], limit: int) -> bool:
+        if await measure() <= limit:
+            return False
+        await self.index.trim(tenant)
+        return await measure() > limit
 
 
 class FileWriter:

@@ -27,7 +27,7 @@ from fabric.gateway.routes.listing import ObjectList, bad_parameter, parameters,
 from fabric.protocol import routes
 
 BATCH_PREFIX = "batch_"
-MAX_BATCHES = 10_000
+MAX_BATCHES = 1000
 """For each tenant. The oldest makes room for a new one, if it has ended."""
 MAX_READERS = 100
 """The unfinished batches of one file."""
@@ -116,11 +116,7 @@ class BatchRoutes:
         """Cancels a batch. The requests that have ended stay in its files."""
 
         def cancel(batch: BatchRecord, now: float) -> BatchRecord:
-            if batch.ending:
-                return batch
-            # With no lease on it, it goes to the front of its tenant's queue.
-            lease_until = batch.lease_until if batch.lease else 0
-            return replace(batch, ending="cancelled", cancelling=now, lease_until=lease_until)
+            return batch if batch.ending else replace(batch, ending="cancelled", cancelling=now)
 
         batch, now = await self._find(tenant_of(request), request.match_info["id"])
         batch = await self._index.update(BatchRecord, batch.id, cancel) or batch
@@ -141,19 +137,24 @@ class BatchRoutes:
     ) -> BatchObject | None:
         """None if a record that it depends on changed meanwhile."""
         receipt_id, digest = f"once-{_hash(tenant, idempotency_key)}", _hash(asked, options)
-        if idempotency_key and (receipt := (await self._index.read(IdempotencyRecord, receipt_id)).record):
-            if receipt.digest != digest:
+        receipt, _, stored_receipt = await self._index.read(IdempotencyRecord, receipt_id)
+        if receipt:
+            earlier, now, _ = await self._index.read(BatchRecord, receipt.batch)
+            if earlier and receipt.digest != digest:
                 raise InvalidRequest("That idempotency key stands for a different batch. Use a new key")
-            return describe(*await self._find(tenant, receipt.batch))
+            if earlier:
+                return describe(earlier, now)
 
         file, now, stored = await self._files.find(tenant, asked.input_file_id)
         if file.purpose != "batch":
             raise InvalidRequest(f"The input file's purpose must be 'batch', not {file.purpose!r}")
         await self._files.check_quota(tenant)
         await self._make_room(tenant)
-        batch = self._new_batch(asked, file, now)
         batch = replace(
-            batch, options=options, key=(grant.key.name, grant.key.created) if grant.key else None
+            self._new_batch(asked, file, now),
+            options=options,
+            key=(grant.key.name, grant.key.created) if grant.key else None,
+            receipt=receipt_id if idempotency_key else None,
         )
         file = replace(file, readers=(*await self._unfinished_readers(file), batch.id))
         changes = [Change(batch.id, b"", batch), Change(file.id, stored, file)]
@@ -162,7 +163,7 @@ class BatchRoutes:
             receipt = IdempotencyRecord(
                 id=receipt_id, tenant=tenant, created=now, discard_at=until, batch=batch.id, digest=digest
             )
-            changes.append(Change(receipt_id, b"", receipt))
+            changes.append(Change(receipt_id, stored_receipt, receipt))
         # If the call's reply was lost, the batch may have begun before the call was repeated.
         written = await self._index.write(tenant, file.store, *changes)
         return (
@@ -200,12 +201,18 @@ class BatchRoutes:
 
     async def _make_room(self, tenant: str) -> None:
         if await self._index.count("batches", tenant) < MAX_BATCHES:
-            return
+            return None
         ids = await self._index.ids("batches", tenant, None, newest_first=False)
         for id, (batch, _, stored) in zip(ids, await self._index.read_all(BatchRecord, ids), strict=True):
-            if batch is None or (batch.ended and batch.purge_at is None):
-                await self._index.write(tenant, batch.store if batch else "", Change(id, stored, None))
-                return
+            if batch is None:
+                return await self._index.trim(tenant, id=id)
+            if batch.ended and batch.purge_at is None:
+                changes = [Change(id, stored, None)]
+                receipt, _, stored = await self._index.read(IdempotencyRecord, batch.receipt or "")
+                if receipt and receipt.batch == id:
+                    changes.append(Change(receipt.id, stored, None))
+                if await self._index.write(tenant, batch.store, *changes):
+                    return None
         raise RateLimited(f"This tenant has {MAX_BATCHES:,} batches, and the oldest are unfinished", 60)
 
 

@@ -1,8 +1,7 @@
 """Serves `Admin`: all of it under /admin/v1 to admin keys, and a tenant's own part under /v1/account."""
 
-import typing
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import msgspec
 from aiohttp import web
@@ -16,16 +15,15 @@ from fabric.core.admin import Admin
 from fabric.core.endpoints import ACCOUNT_PATH, ADMIN_PATH, Endpoint, endpoints
 from fabric.core.reports import Spent, UsageFilter
 from fabric.core.session import Session
-from fabric.errors import InvalidRequest
 from fabric.gateway import body, origins
 from fabric.gateway.auth import GRANT, Authenticator
 from fabric.gateway.errors import Forbidden
 from fabric.gateway.limits import Reservation, TenantLimits
 from fabric.gateway.openapi import operation
+from fabric.gateway.parsing import parse_json, parse_query
 from fabric.gateway.reply_cache import ReplyCache
 from fabric.gateway.responses import bytes_response, json_response
 
-S = TypeVar("S", bound=Struct)
 Admit = Callable[[web.Request], Admin]
 
 _MAX_BODY = 4 << 20
@@ -100,9 +98,9 @@ class AdminRoutes:
 
             with Reservation(self._limits, tenant := request[GRANT].tenant) as reservation:
                 if query:
-                    arguments["query"] = _parse_query(request, query)
+                    arguments["query"] = parse_query(request, query)
                 if content:
-                    arguments["body"] = _parse_body(await body.read(request, _MAX_BODY, reservation), content)
+                    arguments["body"] = parse_json(await body.read(request, _MAX_BODY, reservation), content)
                 if endpoint.method == "GET":
                     scope = tenant if request.path.startswith(ACCOUNT_PATH) else None
                     result = await self._cache.get((scope, request.raw_path), request.headers, call)
@@ -124,28 +122,11 @@ class AdminRoutes:
         @operation(query=UsageFilter, reply="text/csv")
         async def handle(request: web.Request) -> web.Response:
             """The usage, for a spreadsheet."""
-            admin, query = admit(request), _parse_query(request, UsageFilter)
+            admin, query = admit(request), parse_query(request, UsageFilter)
             text = reports.usage_csv(await admin.usage(query), query.by)
             return _private(bytes_response(text.encode("utf-8-sig"), "text/csv; charset=utf-8"))
 
         return handle
-
-
-def _parse_query(request: web.Request, kind: type[S]) -> S:
-    """A field that is a tuple takes every value of its name."""
-    repeated = {f.name for f in msgspec.structs.fields(kind) if typing.get_origin(f.type) is tuple}
-    values = {n: request.query.getall(n) if n in repeated else value for n, value in request.query.items()}
-    try:
-        return msgspec.convert(values, kind, strict=False)
-    except msgspec.ValidationError as error:
-        raise InvalidRequest(f"Bad query: {str(error).replace('`$.', '`')}") from None
-
-
-def _parse_body(content: bytes, kind: Any) -> Any:
-    try:
-        return msgspec.json.decode(content or b"{}", type=kind)
-    except (ValueError, RecursionError) as error:
-        raise InvalidRequest(f"Bad JSON in the request's body: {error}") from None
 
 
 def _private(response: web.Response) -> web.Response:

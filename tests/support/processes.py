@@ -45,7 +45,7 @@ class Process:
         """Its stdout and stderr so far."""
         return self.log_path.read_text(errors="replace")
 
-    def until(self, condition):
+    def until(self, condition, timeout=PATIENCE):
         """Waits for the condition, but fails at once if this process ends first."""
 
         def holds():
@@ -54,7 +54,7 @@ class Process:
             assert value or was_running, f"{self.log_path.stem} ended:\n{self.log[-3000:]}"
             return value
 
-        return until(holds)
+        return until(holds, timeout)
 
     def signal(self, number):
         self._process.send_signal(number)

@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import sys
 from pathlib import Path
+from urllib.parse import quote
 
 import pytest
 from playwright.sync_api import expect
@@ -33,7 +34,7 @@ def test_fabric_up_serves_the_console_and_its_playground_answers(rig, browser, s
         pip("wheel", "--no-deps", "--wheel-dir", rig.folder, ROOT)
         pip("install", "--no-compile", f"{next(rig.folder.glob('*.whl'))}[local]")
     else:
-        pip("install", "--no-compile", f"inference-fabric[local] @ git+{ROOT.as_uri()}")
+        pip("install", "--no-compile", f"inference-fabric[local] @ git+file://localhost{quote(str(ROOT))}")
 
     redis = f"redis://127.0.0.1:{free_port()}"
     up = rig.process(venv / "bin/fabric", "up", "--redis", redis, "--port", free_port(), env=model_env())

@@ -128,8 +128,9 @@ async def main(args):
         gateways = [rig.gateway("--files", rig.folder / "files") for _ in range(2)]
         # The history has a bound of its own, and would hide what a batch holds.
         assert rig.cli("configure", "--history", 100).returncode == 0
-        async with interactive(gateways[0].port, args.rate) as idle:
-            await asyncio.sleep(args.idle_seconds)
+        for seconds in (2, args.idle_seconds):  # the first round warms every process up
+            async with interactive(gateways[0].port, args.rate) as idle:
+                await asyncio.sleep(seconds)
 
         header(
             "lines", "MB", "seconds", "engines busy", "gateway +MB", "jobs in Redis", "Redis +MB", "p99 ms"
@@ -167,6 +168,6 @@ async def main(args):
 
 if __name__ == "__main__":
     options = flags(
-        __doc__, lines=100_000, line_bytes=2000, slots=256, pace=0.1, spread=5, rate=5.0, idle_seconds=20.0
+        __doc__, lines=100_000, line_bytes=2000, slots=200, pace=0.1, spread=5, rate=5.0, idle_seconds=20.0
     )
     verdict(service.run(main(options)))

@@ -133,6 +133,7 @@ def test_a_file_that_is_no_batch_gets_few_errors_that_name_the_cause(folder, eng
         (b"\r\n\r\n", 1, "no requests"),
         (jsonl(requests(9)).decode().encode("utf-16"), 1, "UTF-16"),
         (json.dumps(requests(9)).encode(), 1, "no [ ] around them"),
+        (jsonl(requests(9)).replace(b"\n", b"\r"), 1, "end in CR alone"),
         (b"a,b\n" * 1000, 100, "not one JSON object"),
         (b"x" * 3_000_000, 1, "--max-body"),
         (jsonl([request(0, stop=[0] * 500_001)]), 1, "commas and brackets"),
@@ -188,6 +189,7 @@ def test_a_repeated_create_gets_the_same_batch(api):
         create("1h")
 
 
+@pytest.mark.standalone
 def test_a_slow_line_holds_up_no_other_and_finished_jobs_leave_redis(rig, api, engine):
     hold(engine)
     batch = start(api, requests(200, held=[0]))

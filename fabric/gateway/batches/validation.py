@@ -18,6 +18,8 @@ MAX_LINES = 3 * MAX_REQUESTS  # with the blank ones
 MAX_MODELS = 100
 MAX_ERRORS = 100
 
+_ENDS_IN_CR = "the lines end in CR alone: save the file with LF or CRLF"
+
 
 class Validation:
     def __init__(self, lease: Lease, resolve: Callable[[RequestLine], Awaitable[str]]) -> None:
@@ -49,7 +51,8 @@ class Validation:
         try:
             line = parse_line(text)
         except InvalidRequest as error:
-            return self._note("invalid_json_line", str(error), number)
+            cause = _ENDS_IN_CR if b"}\r{" in text else str(error)
+            return self._note("invalid_json_line", cause, number)
         if line is None:
             return None
         self.total += 1

@@ -45,7 +45,7 @@ class FrameRelay(Relay):
         refusal = Refusal(public_message(error), error.code)
         headers = {str(name): value for name, value in reply.headers.items()}
         failure = wire.Failure(refusal, reply.status, headers, body, self._error_event(error))
-        self.stream.end(wire.encode(wire.Ended(self.source.outcome, failure)))
+        self.stream.end(wire.encode(wire.Ended(self._failed_outcome, failure)))
         return self.stream
 
     def _tap(self, data: bytes) -> bool:

@@ -30,7 +30,7 @@ from fabric.gateway.responses import (
     model_header,
 )
 from fabric.gateway.source import Source
-from fabric.jobs import Head
+from fabric.jobs import Head, JobResult
 from fabric.protocol import sse
 
 END = "end"
@@ -155,6 +155,8 @@ class Relay:
         self.silence = 0.0
         """Seconds since the last write, as `KeepAlive` counts them. So a token need not read the clock."""
         self._last = b""
+        self._failed_outcome: JobResult | None = None
+        """Set if the job's own failure ended the relay. After a shutdown, output may be left to send."""
         self._request = request
         self._transport = cast(asyncio.Transport, request.transport)  # the request loses it on a hang-up
         self._headers = (
@@ -169,7 +171,8 @@ class Relay:
         """
         try:
             return await self._send(watched)
-        except BaseException:
+        except BaseException as error:
+            self._failed_outcome = self.source.outcome if isinstance(error, FabricError) else None
             self._request[FAILED_RELAY] = self
             raise
         finally:
@@ -305,7 +308,7 @@ class ResumableRelay(Relay):
 
     def _error_event(self, error: FabricError) -> bytes:
         # An error that is not the job's own, such as a Redis outage, leaves the last id to resume from.
-        final_id = f"id: {END}\n".encode() if self.source.outcome else b""
+        final_id = f"id: {END}\n".encode() if self._failed_outcome else b""
         return final_id + super()._error_event(error)
 
 

@@ -109,14 +109,15 @@ class Authenticator:
         self._anonymous_until = 0
         self._grants.clear()
 
-    def ticket(self, options: JobOptions) -> str:
+    def ticket(self, options: JobOptions, caller: str | None = None) -> str:
         """The secret in a job's `stream_url`. The job keeps only its digest.
 
-        A repeated request finds the first one's job, so it must arrive at the same secret.
+        A request that is repeated, with an idempotency key or a caller's token, finds the first one's job.
+        So it must arrive at the same secret.
         """
-        if options.idempotency_key is None:
+        if (name := options.idempotency_key or caller) is None:
             return secrets.token_urlsafe(32)
-        secret = hmac.digest(self._salt, repr((options.tenant, options.idempotency_key)).encode(), "sha256")
+        secret = hmac.digest(self._salt, repr((options.tenant, name)).encode(), "sha256")
         return base64.urlsafe_b64encode(secret).decode().rstrip("=")
 
     async def _check_for_keys(self) -> None:

@@ -97,11 +97,18 @@ class InferenceRoutes:
             del content
             labels = JobLabels(job.model or "", options.tenant, began)
             caller = await self._caller(request, asked.caller, asked.repeat) if asked.caller else None
-            if not (caller and caller.job):  # else it was let in, and counted, the first time
+            # A repeat only reads the first try's job, and so is not counted again. One that waits for
+            # replicas has to submit, which would make a new job if the first has just been deleted.
+            earlier = caller.job if caller and not options.replicas else None
+            if pipeline := self._pipelines.get(labels.model):
+                # It never joins a job, so another job's key must not get it past a spent budget.
+                options = msgspec.structs.replace(options, idempotency_key=None)
+            if not earlier:
                 await self._rate_limits.check(request, grant, options)
 
             if detached:
-                job_id, ticket = await self._submit_detached(job, options, grant, asked, caller)
+                ticket = self._auth.ticket(options, asked.caller)
+                job_id = earlier or await self._submit_detached(job, options, grant, asked, caller, ticket)
                 del job  # Redis has the body now
                 reservation.release_bytes()
                 if asked.respond_async:
@@ -114,8 +121,14 @@ class InferenceRoutes:
                 with await follow(self._session, job_id, after) as feed:
                     return await self._relay(ResumableRelay(request, feed), labels)
 
+            if earlier:
+                del job
+                reservation.release_bytes()
+                with await self._session.follow(earlier) as feed:
+                    return await self._relay(FrameRelay(request, feed), labels)
+
             relay = FrameRelay if caller else Relay
-            if pipeline := self._pipelines.get(labels.model):
+            if pipeline:
                 async with pipeline(self._session, job, options, quota=grant.quota) as source:
                     return await self._relay(relay(request, source), labels)
 
@@ -162,17 +175,16 @@ class InferenceRoutes:
         grant: Grant,
         asked: parsing.RequestOptions,
         caller: RemoteCaller | None,
-    ) -> tuple[str, str]:
-        """The id of a new detached job, and the ticket that reads it."""
+        ticket: str,
+    ) -> str:
+        """The id of a new detached job, which the ticket reads."""
         if job.model in self._pipelines:
             raise InvalidRequest("A pipeline runs in the gateway, so it cannot be detached")
         if not asked.respond_async and options.keep is not None and options.keep < _MIN_KEEP:
             options = msgspec.structs.replace(options, keep=_MIN_KEEP)
-        ticket = self._auth.ticket(options)
-        job_id = await self._session.submit(
+        return await self._session.submit(
             job, options, label=digest(ticket), quota=grant.quota, caller=caller, budgets_checked=True
         )
-        return job_id, ticket
 
     async def _relay(self, relay: Relay, labels: JobLabels) -> web.StreamResponse:
         """Runs the relay, and records how the job ended."""

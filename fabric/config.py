@@ -5,14 +5,14 @@ import hashlib
 import math
 import random
 from collections.abc import Container, Iterator, Mapping
-from typing import Annotated, TypeVar
+from typing import Annotated, ClassVar, TypeVar
 
 import msgspec
 from msgspec import Meta, Struct
 
 from fabric.errors import InvalidRequest
 from fabric.fleet import find_model
-from fabric.jobs import Name, Seconds
+from fabric.jobs import JobOptions, Name, Seconds
 
 S = TypeVar("S", bound=Struct)
 
@@ -27,6 +27,8 @@ Amount = Annotated[float, Meta(ge=0, le=10**9)]
 
 class Limits(Struct, frozen=True, kw_only=True):
     """What a key may do, or all of a tenant's keys together. An empty or absent limit is no limit."""
+
+    kind: ClassVar[str]
 
     models: tuple[Name, ...] = ()
     max_priority: Annotated[int, Meta(ge=-(2**53), le=2**53)] | None = None
@@ -43,8 +45,18 @@ class Limits(Struct, frozen=True, kw_only=True):
     def has_budget(self) -> bool:
         return bool(self.tokens_per_minute or self.tokens_per_day or self.tokens_per_month)
 
+    def excess(self, options: JobOptions, names: Container[str]) -> str | None:
+        """What to say if one of the named options is above its limit."""
+        highest = {"priority": self.max_priority, "timeout": self.max_timeout, "keep": self.max_keep}
+        for name, most in highest.items():
+            if most is not None and name in names and (getattr(options, name) or 0) > most:
+                return f"This {self.kind}'s highest {name} is {most}"
+        return None
+
 
 class Tenant(Limits, frozen=True, kw_only=True, omit_defaults=True):
+    kind: ClassVar[str] = "tenant"
+
     weight: Annotated[int, Meta(ge=1, le=1000)] = 1
     """Its share of busy workers' slots, relative to other tenants'."""
 

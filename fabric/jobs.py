@@ -67,6 +67,12 @@ class JobOptions(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
         except msgspec.ValidationError as error:
             raise InvalidRequest(f"Bad job option: {str(error).replace('`$.', '`')}") from None
 
+    @classmethod
+    def from_text(cls, texts: Mapping[str, str]) -> Self:
+        """As headers and a key's defaults spell them, with commas between capabilities."""
+        requires = [name.strip() for name in texts.get("requires", "").split(",") if name.strip()]
+        return cls.parse({**texts, "requires": requires}, strict=False)
+
 
 class Quota(Struct, frozen=True):
     """The gateway key that a job comes with, and what its jobs may hold in a shard."""

@@ -228,8 +228,8 @@ def _results(part: BatchPart, file: BinaryIO) -> Iterator[OutputLine]:
     for text in file:
         fields = loads(text)
         number, digest = fields["custom_id"].split("-")
-        outcome = {"response": fields["response"], "error": fields["error"]}
-        yield OutputLine(part.input_digest, int(number), number, digest, outcome)
+        result = {"response": fields["response"], "error": fields["error"]}
+        yield OutputLine(part.input_digest, int(number), number, digest, result)
 
 
 def _unanswered(part: BatchPart, source: BatchInput, output: BatchOutput) -> Iterator[BatchLine]:

@@ -6,8 +6,8 @@
 import hashlib
 import secrets
 import time
-from collections.abc import Callable, Container, Mapping, Sequence
-from typing import Annotated, NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from typing import Annotated, ClassVar, NamedTuple
 
 import msgspec
 from msgspec import Meta
@@ -29,6 +29,8 @@ _RECENT = {"key": "recent", "tenant": "tenant_recent"}
 
 class ApiKey(Limits, frozen=True, kw_only=True):
     """What a key's holder is and may do."""
+
+    kind: ClassVar[str] = "key"
 
     name: Name
     tenant: Name
@@ -59,21 +61,8 @@ class ApiKey(Limits, frozen=True, kw_only=True):
         parse(ApiKey, msgspec.to_builtins(self), f"the key {self.name!r:.80}")
         if self.defaults.keys() & {"tenant", "idempotency_key"}:
             raise InvalidRequest("A key can have no default for tenant or idempotency_key")
-        if too_high := excess(self, options_from_text(self.defaults), self.defaults):
+        if too_high := self.excess(JobOptions.from_text(self.defaults), self.defaults):
             raise InvalidRequest(f"A default is too high. {too_high}")
-
-
-def excess(limits: Limits, options: JobOptions, names: Container[str]) -> str | None:
-    """What to say if one of the named options is above a key's or a tenant's limit for it."""
-    owner = "key" if isinstance(limits, ApiKey) else "tenant"
-    for name, most in (
-        ("priority", limits.max_priority),
-        ("timeout", limits.max_timeout),
-        ("keep", limits.max_keep),
-    ):
-        if most is not None and name in names and (getattr(options, name) or 0) > most:
-            return f"This {owner}'s highest {name} is {most}"
-    return None
 
 
 class Lookup(NamedTuple):
@@ -229,12 +218,6 @@ _decode = msgspec.json.Decoder(ApiKey).decode
 
 def _new_secret() -> str:
     return f"fk-{secrets.token_urlsafe(32)}"
-
-
-def options_from_text(texts: Mapping[str, str]) -> JobOptions:
-    """Job options as headers and a key's defaults spell them, with commas between capabilities."""
-    requires = [name.strip() for name in texts.get("requires", "").split(",") if name.strip()]
-    return JobOptions.parse({**texts, "requires": requires}, strict=False)
 
 
 def digest(secret: str) -> str:

@@ -33,7 +33,7 @@ def parse_cursor(cursor: str) -> tuple[str, int]:
     return match[1], int(match[2])
 
 
-class Described(Protocol):
+class JobDescription(Protocol):
     """What a feed knows of its job from the start."""
 
     @property
@@ -64,7 +64,7 @@ class Feed:
     """
 
     def __init__(
-        self, owner: FeedOwner, job_id: str, spec: Described, after: tuple[str, int] = ("", 0)
+        self, owner: FeedOwner, job_id: str, spec: JobDescription, after: tuple[str, int] = ("", 0)
     ) -> None:
         self.job_id, self.model, self.route, self.streamed = job_id, spec.model, spec.route, spec.streamed
         self.head: Head | None = None

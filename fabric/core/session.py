@@ -185,7 +185,7 @@ class Session(Inspector):
         except UnknownModel as error:
             if not request.model:
                 raise
-            if not origin.caller:  # which its gateway warns
+            if not origin.caller:  # a remote caller gets the warning in its gateway's reply
                 warnings.warn(f"{error} The job waits for such a worker.", stacklevel=2)
             model = request.model
         shard, submission = await self._prepare(request, model, options, True, origin)

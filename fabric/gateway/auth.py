@@ -12,7 +12,7 @@ from collections.abc import Mapping
 from aiohttp import web
 from msgspec.structs import replace
 
-from fabric.bus.api_keys import ApiKey, ApiKeys, digest, excess, options_from_text
+from fabric.bus.api_keys import ApiKey, ApiKeys, digest
 from fabric.config import Limits, Tenant
 from fabric.core.session import Session
 from fabric.core.spec import lifetimes
@@ -45,13 +45,13 @@ class Grant:
 
     def _options(self, asked: Mapping[str, str], detached: bool) -> JobOptions:
         if (key := self.key) is None:
-            return options_from_text(asked)
-        options = options_from_text({**key.defaults, **asked, "tenant": key.tenant})
+            return JobOptions.from_text(asked)
+        options = JobOptions.from_text({**key.defaults, **asked, "tenant": key.tenant})
         # Waiting for replicas that are not there holds a Redis connection that every tenant needs.
         if "replicas" in asked and options.replicas > (most := self._defaults[detached].replicas):
             raise Forbidden(f"This key may wait for at most {most} replicas")
         for limits in self._limits:
-            if too_high := excess(limits, options, asked):
+            if too_high := limits.excess(options, asked):
                 raise Forbidden(too_high)
             # A default, the key's or the fabric's, is cut to the limit.
             if limits.max_priority is not None:

@@ -11,7 +11,7 @@ from fabric.jobs import JobOptions, Request
 from fabric.protocol import routes
 
 Prompt: TypeAlias = str | Sequence[Mapping[str, Any]]
-"""What the user says, or a merged conversation as chat messages."""
+"""What the user says, or a whole conversation as chat messages."""
 
 _OPTIONS = frozenset(JobOptions.__struct_fields__)
 
@@ -91,7 +91,7 @@ def chat(
     json: object = False,
 ) -> Request:
     if bool(fields.get("stream", streamed)) != streamed:
-        raise InvalidRequest("Leave out `stream`: generate() gives the merged answer and stream() its chunks")
+        raise InvalidRequest("Leave out `stream`: generate() gives the whole answer and stream() its chunks")
     if prompt is not None and "messages" in fields:
         raise InvalidRequest("Give a prompt or `messages`, not both")
     body = {**_response_format(json), **fields, "messages": messages(fields.get("messages", prompt), system)}

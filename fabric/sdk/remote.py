@@ -144,7 +144,7 @@ class HttpSession:
         return [None] * len(leaves)
 
     async def _about(self, job_id: str, method: str, action: str, **options: Any) -> JobStatus:
-        shard_of(job_id)  # which refuses what is not an id, and so could not be in a path
+        shard_of(job_id)  # refuses a malformed id, which must not get into the path
         try:
             return cast(
                 JobStatus, await self._ask(method, f"{wire.JOBS}/{job_id}{action}", JobStatus, **options)

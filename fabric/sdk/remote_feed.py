@@ -81,7 +81,7 @@ class FeedReader:
             raise
 
     def close(self) -> None:
-        """A submit that is under way goes on to its reply, since a leave must not overtake it."""
+        """A submit that is under way still waits for its reply, or the leave could arrive before it."""
         if self._feed:
             self._feed.close()
         else:

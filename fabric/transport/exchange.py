@@ -18,7 +18,7 @@ from fabric.sdk import retries, wire
 from fabric.sdk.urls import gateway_urls
 
 _NOT_SENT = (httpx2.ConnectError, httpx2.ConnectTimeout, httpx2.PoolTimeout)
-_OF_A_BODY = ("content-type", "content-length", "content-encoding", "transfer-encoding")
+_BODY_HEADERS = ("content-type", "content-length", "content-encoding", "transfer-encoding")
 
 
 class Io(Protocol):
@@ -190,17 +190,17 @@ class Exchange:
             }
             headers |= {wire.CALLER: self._token, wire.REPEAT: str(self._backoff.tried)}
             response = await self._send("POST", self._path, headers, self._request.content)
-        headers_of_reply = _without(response.headers, *_OF_A_BODY)
+        reply_headers = _without(response.headers, *_BODY_HEADERS)
         if response.headers.get("Content-Type") == wire.FRAMES:
-            self._headers = self._headers or headers_of_reply
+            self._headers = self._headers or reply_headers
             self._decoder = wire.FrameDecoder()
             return None
         parts = []
         while data := await self._io.receive():
             parts.append(data)
         await self._hang_up()
-        headers_of_reply["Content-Type"] = response.headers.get("Content-Type", "")
-        return httpx2.Response(response.status_code, headers=headers_of_reply, content=b"".join(parts))
+        reply_headers["Content-Type"] = response.headers.get("Content-Type", "")
+        return httpx2.Response(response.status_code, headers=reply_headers, content=b"".join(parts))
 
     async def _receive(self) -> None:
         if not (data := await self._io.receive()):
@@ -211,8 +211,8 @@ class Exchange:
         status, final = refusal.status_code, refusal.headers.get("X-Should-Retry") == "false"
         self._backoff.may_have_job |= status in (502, 504)  # a proxy's, whose gateway may have died since
         # A gateway that has too many open requests says so before it looks for the job.
-        passing = status in (502, 503, 504) or (status == 429 and self._backoff.may_have_job)
-        return passing and not final and await self._pause()
+        transient = status in (502, 503, 504) or (status == 429 and self._backoff.may_have_job)
+        return transient and not final and await self._pause()
 
     async def _pause(self) -> bool:
         """Turns to the next gateway after a failure. False once it is time to give up."""
@@ -232,7 +232,7 @@ class Exchange:
     async def _send(
         self, method: str, path: str, more: Mapping[str, str], content: bytes | None = None
     ) -> httpx2.Response:
-        headers = _without(self._request.headers, "host", *_OF_A_BODY)
+        headers = _without(self._request.headers, "host", *_BODY_HEADERS)
         headers.update(more)
         timeouts = {
             name: min(self._timeouts.get(name) or math.inf, retries.READ_TIMEOUT)

@@ -145,12 +145,12 @@ def _seen_by(grant: Grant, fleet: Fleet) -> Fleet:
             if any(worker.serves(model) and not grant.allows(model) for model in behind):
                 models.append(name)
         if models and required <= set(worker.capabilities):
-            workers.append(_offer(worker, tuple(dict.fromkeys(models))))
+            workers.append(_public_view(worker, tuple(dict.fromkeys(models))))
     names = {name: (*filter(grant.allows, behind), name) for name, behind in names.items()}
     return replace(fleet, workers=tuple(workers), names=names)
 
 
-def _offer(worker: WorkerStatus, models: tuple[str, ...]) -> WorkerStatus:
+def _public_view(worker: WorkerStatus, models: tuple[str, ...]) -> WorkerStatus:
     """Built from the fields that a team may see, so that a new field is hidden until it is listed here."""
     return WorkerStatus(
         id=worker.id,

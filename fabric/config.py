@@ -10,7 +10,7 @@ from typing import Annotated, ClassVar, TypeVar
 import msgspec
 from msgspec import Meta, Struct
 
-from fabric.errors import InvalidRequest
+from fabric.errors import InvalidRequest, validation_message
 from fabric.fleet import find_model
 from fabric.jobs import JobOptions, Name, Seconds
 
@@ -187,7 +187,7 @@ def parse(kind: type[S], values: Mapping[str, object], what: str) -> S:
     try:
         return msgspec.convert(values, kind)
     except msgspec.ValidationError as error:
-        raise InvalidRequest(f"Bad setting for {what}: {str(error).replace('`$.', '`')}.") from None
+        raise InvalidRequest(f"Bad setting for {what}: {validation_message(error)}.") from None
 
 
 def check_name(name: str) -> str:

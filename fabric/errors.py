@@ -107,3 +107,8 @@ class StreamInterrupted(FabricError):
     def __init__(self, message: str, *, job_id: str | None = None, text: str = "") -> None:
         super().__init__(message, job_id=job_id)
         self.text = text
+
+
+def validation_message(error: Exception) -> str:
+    """What msgspec says of a bad value, with the field's plain name in place of its JSON path."""
+    return str(error).replace("`$.", "`")

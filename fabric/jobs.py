@@ -13,6 +13,7 @@ from fabric.errors import (
     JobCancelled,
     JobTimeout,
     StreamInterrupted,
+    validation_message,
 )
 
 Name = Annotated[str, Meta(min_length=1, max_length=256)]
@@ -65,7 +66,7 @@ class JobOptions(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
         try:
             return msgspec.convert(values, cls, strict=strict)
         except msgspec.ValidationError as error:
-            raise InvalidRequest(f"Bad job option: {str(error).replace('`$.', '`')}") from None
+            raise InvalidRequest(f"Bad job option: {validation_message(error)}") from None
 
     @classmethod
     def from_text(cls, texts: Mapping[str, str]) -> Self:

@@ -12,7 +12,7 @@ from fabric.config import FleetConfig
 from fabric.core.inbox import not_found
 from fabric.core.job_search import JobFilter, JobSearch
 from fabric.core.routing import RoutingTable
-from fabric.errors import InvalidRequest
+from fabric.errors import InvalidRequest, validation_message
 from fabric.fleet import Fleet, ShardSettings
 from fabric.jobs import JobStatus
 
@@ -98,7 +98,7 @@ class Inspector:
         try:
             msgspec.convert(changes, ShardSettings)
         except msgspec.ValidationError as error:
-            raise InvalidRequest(f"Bad setting: {str(error).replace('`$.', '`')}") from None
+            raise InvalidRequest(f"Bad setting: {validation_message(error)}") from None
         return await admin.configure(self.bus.shard(shard), changes)
 
     async def ping(self) -> None:

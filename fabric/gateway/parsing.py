@@ -11,7 +11,7 @@ import msgspec
 from aiohttp import web
 from msgspec import Raw, Struct
 
-from fabric.errors import InvalidRequest
+from fabric.errors import InvalidRequest, validation_message
 from fabric.jobs import JobOptions, Request
 from fabric.protocol import routes
 from fabric.protocol.body import peek
@@ -78,7 +78,7 @@ def parse_query(request: web.Request, kind: type[S]) -> S:
     try:
         return msgspec.convert(values, kind, strict=False)
     except msgspec.ValidationError as error:
-        raise InvalidRequest(f"Bad query: {str(error).replace('`$.', '`')}") from None
+        raise InvalidRequest(f"Bad query: {validation_message(error)}") from None
 
 
 def parse_json(content: bytes | str, kind: Any, where: str = "the request's body") -> Any:

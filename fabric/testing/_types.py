@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, Self, TypeVar
 import msgspec
 from msgspec import Meta, Struct
 
-from fabric.errors import InvalidRequest
+from fabric.errors import InvalidRequest, validation_message
 from fabric.fleet import Role
 
 TOKENIZER_ROUTES = ("/tokenize", "/detokenize")
@@ -27,7 +27,7 @@ def checked(values: Mapping[str, object], kind: type[T]) -> T:
     try:
         return msgspec.convert(values, kind, strict=False)
     except msgspec.ValidationError as error:
-        raise InvalidRequest(f"Simulated engine: {str(error).replace('`$.', '`')}") from None
+        raise InvalidRequest(f"Simulated engine: {validation_message(error)}") from None
 
 
 class Settings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):

@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal, Self, TypeVar, get_origin
 import msgspec
 from msgspec import Meta, Struct
 
-from fabric.errors import InvalidRequest
+from fabric.errors import InvalidRequest, validation_message
 from fabric.text import printable
 
 Port = Annotated[int, Meta(ge=1, le=65535)]
@@ -77,4 +77,4 @@ def read_peer(kind: type[P], told: Mapping[str, object], overrides: Mapping[str,
     try:
         return msgspec.convert(values, kind, strict=False)
     except msgspec.ValidationError as error:
-        raise InvalidRequest(f"Bad --peer value: {str(error).replace('`$.', '`')}") from None
+        raise InvalidRequest(f"Bad --peer value: {validation_message(error)}") from None

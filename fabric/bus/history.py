@@ -33,12 +33,13 @@ async def find(shard: Shard, job: str) -> JobStatus | None:
 
 
 async def latest(shard: Shard, after: HistoryEntry | None = None) -> AsyncIterator[HistoryEntry]:
-    """The last to end first, back to the entry `after`, or to its time if that has been dropped."""
-    known, previous = after.job.encode() if after else b"", set[bytes]()
+    """The last to end first, back to the entry `after`, or to its time if that was dropped or replaced."""
+    known = after.job.encode() if after and await find(shard, after.job) == after.status() else b""
+    previous = set[bytes]()
     for first in itertools.count(0, _PAGE):
         page = await shard.pool.call("LRANGE", shard.key("history_order"), first, first + _PAGE - 1)
         # Jobs that end meanwhile push the rest down, into the next page.
-        jobs = [job for job in itertools.takewhile(known.__ne__, page) if job not in previous]
+        jobs = [job for job in dict.fromkeys(itertools.takewhile(known.__ne__, page)) if job not in previous]
         records = await shard.pool.call("HMGET", shard.key("history"), *jobs) if jobs else []
         for job, stored in zip(jobs, records, strict=True):
             if stored and (entry := shard.decode(_history_record, job.decode(), stored)):

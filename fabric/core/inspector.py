@@ -54,8 +54,17 @@ class Inspector:
         await self._deletions[shard].put(job_id)
 
     async def explain(self, job_id: str) -> JobStatus:
-        """As `status`, also for a job that only the history has. That goes first, since it has the counts."""
-        return await history.find(self.bus.shard(shard_of(job_id)), job_id) or await self.status(job_id)
+        """As `status`, but an ended job comes from the history, which has its token counts and outlasts it.
+
+        A remote caller that uses its token again gives a new job the id of an ended one.
+        """
+        shard = self.bus.shard(shard_of(job_id))
+        stored = next((record.status() for record in await producer.inspect(shard, [job_id])), None)
+        if stored and not stored.ended:
+            return stored
+        if status := await history.find(shard, job_id) or stored:
+            return status
+        raise not_found(job_id)
 
     async def jobs(self, **wanted: Any) -> list[JobStatus]:
         """The latest first. The keywords are the fields of `JobFilter`."""

@@ -64,6 +64,7 @@ class JobSearch:
                 found += await _take(listing.kept(shard), wanted)
             if not unfinished and wanted.kept is not True:
                 found += await self._in_history(shard, wanted)
+        found.sort(key=lambda job: job.submitted)  # of two jobs with one id, the later one is shown
         distinct = {job.id: job for job in found}.values()
         return heapq.nlargest(wanted.limit, distinct, key=lambda job: job.submitted)
 

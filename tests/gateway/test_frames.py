@@ -1,6 +1,7 @@
 """The requests that the SDK sends to a gateway, also as no well-behaved SDK would send them."""
 
 import asyncio
+import json
 from unittest import mock
 from urllib.parse import urlencode
 
@@ -53,6 +54,21 @@ def test_a_repeat_gets_the_first_job_whatever_it_asks_for(team, engine):
     for model in "m", "ask":
         assert frames(web.post(chat("more", model=model), caller | REPEAT)) == first
     assert engine.stats().requests == before + 1
+
+
+def test_a_job_with_the_id_of_an_ended_one_is_listed_and_can_be_cancelled(site, team, engine):
+    web, token = team(), wire.new_token()
+    job = web.post(chat(), {wire.CALLER: token}).job
+    web.post(json.dumps([{"caller": token}]), path=wire.LEAVE)
+    until(lambda: web.get(f"{wire.JOBS}/{job}").status == 404)
+    engine.inject("hold")
+    again = web.start(chat(), {wire.CALLER: token})
+    site.held()
+    assert again.job == job
+    assert [each["state"] for each in web.get("/v1/account/jobs").json] == ["running"]
+    assert web.post({}, path=f"/v1/account/jobs/{job}/cancel").json["state"] == "cancelled"
+    for path in "/v1/account/jobs", "/v1/account/jobs?kept=false":
+        assert [each["state"] for each in web.get(path).json] == ["cancelled"]
 
 
 def test_another_jobs_idempotency_key_gets_no_pipeline_past_a_spent_budget(team):

@@ -1,6 +1,7 @@
 """One run: read the input, have a back end answer what the output lacks, and write the table."""
 
 import contextlib
+from codecs import BOM_UTF8
 from collections.abc import Callable
 from pathlib import Path
 from typing import Protocol
@@ -9,7 +10,7 @@ from msgspec import Struct
 
 from fabric.batch.output import BatchOutput
 from fabric.batch.source import BatchInput, jsonl_entries
-from fabric.batch.tables import TableInput, TableOutput, is_table
+from fabric.batch.tables import SUFFIXES, TableInput, TableOutput, is_table
 from fabric.errors import InvalidRequest
 from fabric.protocol.batch import parse_object
 from fabric.protocol.json import Json
@@ -57,6 +58,8 @@ class CommandRun:
                 if is_table(path):
                     self._table = TableOutput(path, rows.table, overwrite=arguments.overwrite)
                     self._path = self._table.answers_path
+            elif path.suffix.lower() in SUFFIXES:
+                note(f"Warning: {path} will hold JSON lines, not a table, since the input is not a table.")
             entries = rows.entries() if rows else jsonl_entries(arguments.input)
             self._source = BatchInput(
                 arguments.input,
@@ -95,13 +98,19 @@ class CommandRun:
 def _reads_table(arguments: Arguments) -> bool:
     """By the file's name. One that says nothing, such as a pipe's, is a CSV if there is a --prompt."""
     path = arguments.input
+    if (arguments.prompt, arguments.system, arguments.extra_body) == (None, None, None):
+        return not _starts_like_json(path) and is_table(path)
     if is_table(path) or (arguments.prompt is not None and path.suffix.lower() not in _JSON_SUFFIXES):
         return True
-    if (arguments.prompt, arguments.system, arguments.extra_body) != (None, None, None):
-        raise InvalidRequest(f"--prompt, --system and --extra-body are for CSV and Parquet, not for {path}")
-    if is_table(arguments.output):
-        raise InvalidRequest(f"The answers to {path} are JSON lines, not a table. Name the --output .jsonl")
-    return False
+    raise InvalidRequest(f"--prompt, --system and --extra-body are for CSV and Parquet, not for {path}")
+
+
+def _starts_like_json(path: Path) -> bool:
+    """Release 0.1.0 reads JSON lines under any name. A pipe is not looked at, since that would use it up."""
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        return file.read(4096).removeprefix(BOM_UTF8).lstrip().startswith(b"{")
 
 
 def _extra_body(arguments: Arguments) -> Json:

@@ -54,6 +54,7 @@ def test_every_admin_route_refuses_a_teams_key_and_no_key(rig):
 
 
 def test_another_sites_page_is_refused_on_a_gateway_with_no_keys(rig):
+    serve(rig, "m")
     web = Web(rig, rig.gateway("--cors-origin", "*").port)
     foreign = [
         {"Origin": "http://127.0.0.1:1"},
@@ -67,6 +68,8 @@ def test_another_sites_page_is_refused_on_a_gateway_with_no_keys(rig):
         for headers in foreign:
             call = web.post({"name": "x"}, headers, path=re.sub(r"\{\w+\}", "x", path), method=method)
             assert call.problem == (403, "forbidden"), (path, headers)
+    engines = [web.get("/v1/sdk/fleet", headers).json["workers"][0]["engine"] for headers in ({}, *foreign)]
+    assert engines[0] and not any(engines[1:])
     for headers in (
         {"Origin": web.url},
         {"Sec-Fetch-Site": "same-origin"},

@@ -165,7 +165,6 @@ def test_the_system_message_and_other_fields(batch, echo):
         (text(), {"name": "in.parquet"}, "cannot be read as Parquet"),
         (pa.table({"review text": ["a"], "png": [b"\x89"]}), {"name": "in.parquet"}, "column 'png'"),
         ('{"prompt": "a"}', {"name": "in.jsonl"}, "are for CSV and Parquet"),
-        ('{"prompt": "a"}', {"name": "in.jsonl", "prompt": None}, "JSON lines, not a table"),
     ],
     ids=lambda value: value if isinstance(value, str) and "\n" not in value else "",
 )
@@ -268,3 +267,8 @@ def test_a_table_is_replaced_only_if_nothing_is_lost(batch, echo, tmp_path, slip
     echo.meanwhile = lambda: None
     assert len(cells(batch(text(), overwrite=True, **flags))) == 3
     assert len(cells(batch(text(), **flags))) == 3
+
+
+def test_json_lines_run_under_a_tables_name_as_they_do_in_release_0_1_0(batch, echo):
+    out = batch('\ufeff\n{"prompt": "a"}\n', prompt=None)
+    assert json.loads(out.read_text())["custom_id"] == "1" and "will hold JSON lines" in echo.notes[0]

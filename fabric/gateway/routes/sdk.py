@@ -13,7 +13,7 @@ from fabric.bus.keys import shard_of
 from fabric.core.session import Session
 from fabric.errors import JobNotFound
 from fabric.fleet import Fleet, Outage, WorkerStatus
-from fabric.gateway import body
+from fabric.gateway import body, origins
 from fabric.gateway.auth import GRANT, Grant
 from fabric.gateway.frame_relay import FrameRelay
 from fabric.gateway.limits import Reservation, TenantLimits
@@ -112,7 +112,7 @@ class SdkRoutes:
         A team's key, or a web page, sees only what it may use, and nothing of their engines or their load.
         """
         fleet, grant = await self._session.fleet(), request[GRANT]
-        if not (grant.key.admin if grant.key else "Origin" not in request.headers):
+        if not (grant.key.admin if grant.key else origins.is_trusted(request)):
             fleet = _seen_by(grant, fleet)
         return json_response(Fleet(workers=fleet.workers, names=fleet.names, models=(), shards=()))
 

@@ -76,8 +76,8 @@ def upload_batch(tab, name, content):
     tab.confirm("Upload and start")
 
 
-def script_answer(engine, content, reasoning=""):
-    """Has the engine's next answer be exactly this."""
+def script_answer(engine, content, reasoning="", *, whole=True):
+    """Has the engine's next answer be exactly this. Unless it is `whole`, it breaks off there."""
 
     def event(delta, finish_reason=None):
         choice = {"index": 0, "delta": delta, "finish_reason": finish_reason}
@@ -85,5 +85,5 @@ def script_answer(engine, content, reasoning=""):
         return f"data: {json.dumps(chunk)}\n\n".encode()
 
     deltas = [{"role": "assistant", "reasoning": reasoning}, {"content": content}]
-    events = [*map(event, deltas), event({}, "stop"), b"data: [DONE]\n\n"]
-    engine.reply(*events, route=CHAT, content_type="text/event-stream")
+    ending = [event({}, "stop"), b"data: [DONE]\n\n"] if whole else []
+    engine.reply(*map(event, deltas), *ending, route=CHAT, content_type="text/event-stream")

@@ -1,4 +1,5 @@
 import os
+import re
 import subprocess
 import sys
 
@@ -115,6 +116,19 @@ def test_a_move_marks_the_hand_over_where_the_other_worker_went_on(site, tab, re
     assert read(text_of(answer).replace("|", ""), reasoning=thought).tokens == 16
 
 
+def test_a_mark_keeps_its_place_in_markdown_and_leaves_the_syntax_whole(site, tab):
+    engine = site.worker("a").engine
+    cut_at_each_bar = "A **bo|ld** and *|*strong** `co|de`\n\n```py\nx = |1\n```\n\n- one\n- t|wo"
+    *parts, last = cut_at_each_bar.split("|")
+    tab.open("/playground", site.key("team", defaults={"max_attempts": "10"}))
+    for part in parts:
+        script_answer(engine, part, whole=False)
+    script_answer(engine, last)
+    answer = ended(tab.say("One"))
+    assert text_of(answer).split() == ["A", "bo|ld", "and", "|strong", "co|de", "x", "=", "|1", "one", "t|wo"]
+    expect(answer.locator(".content strong")).to_have_count(2)
+
+
 def test_an_answer_outlives_its_gateway_and_then_its_worker(site, tab):
     first = site.worker("a")
     first.engine.inject("hold", after=5)
@@ -150,3 +164,14 @@ def test_the_code_makes_the_same_call_and_holds_no_key(site, tab, language, prog
     subprocess.run([program, "-c", code], env=os.environ | {"FABRIC_API_KEY": key}, check=True)
     from_page, from_code = (request.json for request in engine.requests())
     assert [from_code[name] for name in ("messages", "tools")] == [from_page["messages"], from_page["tools"]]
+
+
+@pytest.mark.real
+def test_a_real_model_answers(site, tab, ollama):
+    site.rig.worker(ollama, "--model", ollama.model)
+    tab.open("/playground")
+    tab.field("Temperature").fill("0")
+    tab.field("Max tokens").fill("12")
+    answer = ended(tab.say("Why is the sky blue?"))
+    expect(answer.locator(".content")).to_contain_text(re.compile(r"\w+ \w+"))
+    expect(answer).to_contain_text("tokens/s")

@@ -67,6 +67,14 @@ def test_prompts_and_answers_stay_text(site, tab):
     assert not [url for url in tab.urls if "pixel" in url]
 
 
+def test_markdown_too_deep_to_parse_is_shown_as_it_came(site, tab):
+    script_answer(site.worker("a").engine, ">" * 5000 + " deep")
+    tab.open("/playground")
+    expect(tab.say("One").locator(".content pre")).to_contain_text(">>> deep")
+    assert all("RangeError" in problem for problem in tab.problems)  # which React logs as it recovers
+    tab.problems.clear()
+
+
 @pytest.fixture
 def other_site(browser, tmp_path):
     """An empty page from another port of loopback, with no policy of its own."""

@@ -33,7 +33,7 @@ class BusyFabric:
 
     def __init__(self, site, *, pace=0.002):
         self.site = site
-        llama = {"models": ["llama-8b"], "pace": pace, "length": 60}
+        llama = {"models": ["llama-8b"], "pace": pace, "prefill": pace / 10, "length": 60}
         self.workers = [
             site.worker("gpu-1", "--capacity", 16, **llama),
             site.worker("gpu-2", "--capacity", 16, **llama | {"pace": pace * 1.4}),
@@ -88,7 +88,8 @@ def admin_walk(tab, busy):
     upload_batch(tab, "reviews.jsonl", batch_file(3, "llama-8b"))
     upload_batch(tab, "broken.jsonl", b"not json\n")
     expect(tab.rows("Batches", "broken.jsonl")).to_contain_text("Failed")
-    upload_batch(tab, "tickets.jsonl", batch_file(3000, "qwen-14b", max_tokens=100))
+    busy.workers[2].engine.inject("hold", when="Never ends", times=None)
+    upload_batch(tab, "tickets.jsonl", batch_file(300, "qwen-14b").replace(b"Hello", b"Never ends", 1))
     expect(tab.rows("Batches", "tickets.jsonl")).to_contain_text("In progress")
     yield from screens(tab, SCREENS)
 

@@ -15,7 +15,7 @@ export function Names({ names, most = 3 }: { names: readonly string[]; most?: nu
           <Name>{name}</Name>
         </span>
       ))}
-      {names.length > most && <span className="muted">and {names.length - most} more</span>}
+      {names.length > most && <span className="muted">+{names.length - most} more</span>}
     </span>
   );
 }

@@ -5,7 +5,7 @@ import { api, body } from "../../api/client";
 import { useParam } from "../../lib/address";
 import { count, moment } from "../../lib/format";
 import { Filter, matches } from "../../ui/Fields";
-import { Name, Prose } from "../../ui/Name";
+import { Name } from "../../ui/Name";
 import { Card, Page } from "../../ui/Page";
 import { Empty, Loaded } from "../../ui/States";
 import { Table } from "../../ui/Table";
@@ -69,7 +69,7 @@ function Changes({ changes }: { changes: Record<string, unknown[]> }) {
   const text = (value: unknown) => (value === null ? "none" : JSON.stringify(value));
   return Object.entries(changes).map(([setting, [before, after]]) => (
     <small key={setting}>
-      <Prose>{`${setting}: ${before === null ? "" : `${text(before)} → `}${text(after)}`}</Prose>
+      <Name>{`${setting}: ${before === null ? "" : `${text(before)} → `}${text(after)}`}</Name>
     </small>
   ));
 }

@@ -3,7 +3,7 @@ import { Boxes, CircleCheck } from "lucide-react";
 import { Link } from "wouter";
 import type { Schemas } from "../../api/client";
 import { withQuery } from "../../lib/address";
-import { count, plural, sum, timeOfDay } from "../../lib/format";
+import { compact, count, plural, sum, timeOfDay } from "../../lib/format";
 import { Name, Names, Prose } from "../../ui/Name";
 import { Card, Page } from "../../ui/Page";
 import { Empty, Loaded } from "../../ui/States";
@@ -109,7 +109,7 @@ function ServedModels({ overview: { fleet } }: { overview: Overview }) {
             order: ({ running }) => running,
             cell: ({ running, capacity }) => (
               <Bar share={running / capacity}>
-                {count(running)} / {count(capacity)}
+                {compact(running)} / {compact(capacity)}
               </Bar>
             ),
           },

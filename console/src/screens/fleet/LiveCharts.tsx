@@ -38,7 +38,7 @@ const CHARTS: { title: string; format: typeof compact; measures: [Measure, strin
     title: "Time to first token",
     format: duration,
     measures: [
-      ["ttft_p50", "median"],
+      ["ttft_p50", "p50"],
       ["ttft_p95", "p95"],
     ],
   },

@@ -16,6 +16,7 @@ import { numberColumn, sorted, Table } from "../../ui/Table";
 import { notify, notifyError } from "../../ui/Toasts";
 import type { Worker } from "./overview";
 
+/** In the order of the table. */
 const STATES = {
   unhealthy: { tone: "bad", label: "Out of service" },
   draining: { tone: "warn", label: "Draining" },
@@ -50,7 +51,7 @@ export function Workers({ workers }: { workers: Worker[] }) {
     >
       <Table<Worker>
         label="Workers"
-        rows={sorted(found, (worker) => `${Number(worker.state !== "unhealthy")} ${worker.name}`)}
+        rows={sorted(found, (worker) => `${Object.keys(STATES).indexOf(worker.state)} ${worker.name}`)}
         rowKey={({ id }) => id}
         empty={workers.length ? <Empty icon={SearchX} title="No worker matches" /> : <NoWorkers />}
         columns={[
@@ -74,7 +75,7 @@ export function Workers({ workers }: { workers: Worker[] }) {
             order: ({ provider }) => provider,
             cell: ({ provider }) => <Name>{provider}</Name>,
           },
-          { title: "Models", minor: true, cell: ({ models }) => <Names names={models} most={2} /> },
+          { title: "Models", minor: true, cell: ({ models }) => <Names names={models} most={1} /> },
           {
             title: "Load",
             minor: true,

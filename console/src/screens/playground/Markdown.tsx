@@ -110,7 +110,9 @@ function insertMarks(tree: Root, source: string, indexes: number[]): void {
       if (node.type === "element") visit(node);
       if (node.type === "element" || !node.value.trim()) return [node];
       // The text of a code block has no position, and begins on the line after its fence.
-      return split(node.value, node.position ? read : source.indexOf("\n", read) + 1);
+      if (!node.position) return split(node.value, source.indexOf("\n", read) + 1);
+      // That of inline code has the position of its first backtick.
+      return split(node.value, read + Math.max(0, source.slice(read).search(/[^`]/)));
     });
   }
 

@@ -234,7 +234,7 @@ class Admin:
             for key in keys
         ]
 
-    @endpoint("POST", "/keys", schema=changes_to(ApiKey, fixed=("created",)))
+    @endpoint("POST", "/keys", schema=changes_to(ApiKey, fixed=("created",), name="NewKey"))
     async def create_key(self, body: Settings) -> Secret:
         """Makes a key. It needs a `name`, which is also its `tenant` by default."""
         if "created" in body:

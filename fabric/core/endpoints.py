@@ -43,7 +43,9 @@ def endpoints(owner: type) -> Iterator[Endpoint]:
     return (member.endpoint for member in vars(owner).values() if hasattr(member, "endpoint"))
 
 
-def changes_to(kind: type[Struct], *, fixed: tuple[str, ...] = ()) -> type[Struct]:
+def changes_to(kind: type[Struct], *, fixed: tuple[str, ...] = (), name: str = "") -> type[Struct]:
     """The schema of a PATCH: any of the fields, or null to put one back to its default."""
     fields = [(f.name, f.type | None | UnsetType, UNSET) for f in msgspec.structs.fields(kind)]
-    return msgspec.defstruct(f"{kind.__name__}Changes", [field for field in fields if field[0] not in fixed])
+    return msgspec.defstruct(
+        name or f"{kind.__name__}Changes", [field for field in fields if field[0] not in fixed]
+    )

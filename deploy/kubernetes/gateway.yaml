@@ -35,14 +35,10 @@ spec:
             readOnlyRootFilesystem: true
             capabilities: {drop: [ALL]}
           volumeMounts: [{name: tmp, mountPath: /tmp}, {name: files, mountPath: /var/lib/fabric}]
-      volumes: [{name: tmp, emptyDir: {}}, {name: files, persistentVolumeClaim: {claimName: files}}]
----
-# Uploads and batches' output, which all gateways share. It needs a storage class that offers ReadWriteMany.
-# With FABRIC_FILES=s3://BUCKET in the secret `gateway`, drop this claim and its volume.
-apiVersion: v1
-kind: PersistentVolumeClaim
-metadata: {name: files}
-spec: {accessModes: [ReadWriteMany], resources: {requests: {storage: 50Gi}}}
+      volumes:
+        - {name: tmp, emptyDir: {}}
+        # Each pod's own, and lost with it. For the Files and Batches API, see "Files" in docs/deploy.md.
+        - {name: files, emptyDir: {}}
 ---
 apiVersion: v1
 kind: Service

@@ -103,8 +103,7 @@ def test_the_manifests_refer_to_what_exists():
         assert ("ConfigMap", volume["configMap"]["name"]) in manifests()
     spec, containers = pod("gateway")
     [mount] = [m for m in containers["gateway"]["volumeMounts"] if FILES.is_relative_to(m["mountPath"])]
-    [claim] = [v["persistentVolumeClaim"]["claimName"] for v in spec["volumes"] if v["name"] == mount["name"]]
-    assert manifests()["PersistentVolumeClaim", claim]["spec"]["accessModes"] == ["ReadWriteMany"]
+    assert {"name": mount["name"], "emptyDir": {}} in spec["volumes"]  # which every cluster can provide
     for deployment, container in (("gateway", "gateway"), ("engine", "worker")):
         spec, containers = pod(deployment)
         assert settings(containers[container]["args"])["grace"] + 10 < spec["terminationGracePeriodSeconds"]

@@ -48,12 +48,16 @@ async def read(request: web.Request, limit: int, reservation: Reservation) -> by
             body += decoder.decode(chunk, limit + 1 - len(body)) if decoder else chunk
             _reserve(max(received, len(body)), limit, reservation)
     except TimeoutError:
-        raise RequestTimeout(f"None of the request's body came for {UPLOAD_TIMEOUT} s") from None
+        raise timed_out() from None
     except (web.RequestPayloadError, HttpProcessingError, zlib.error, zstd.ZstdError):
         raise InvalidRequest(_BAD_ENCODING) from None
     if decoder and not decoder.complete:
         raise InvalidRequest(_BAD_ENCODING)
     return bytes(body)
+
+
+def timed_out() -> RequestTimeout:
+    return RequestTimeout(f"None of the request's body came for {UPLOAD_TIMEOUT} s")
 
 
 def _reserve(size: int, limit: int, reservation: Reservation) -> None:

@@ -106,9 +106,8 @@ class Monitor:
             reachable.add_metric([], 0)
         else:
             reachable.add_metric([], 1)
-            with contextlib.suppress(
-                FabricError, TimeoutError
-            ):  # usage needs every shard, and one may be down
+            # Usage needs every shard, and one may be down.
+            with contextlib.suppress(FabricError, TimeoutError):
                 async with asyncio.timeout(_SCRAPE_TIMEOUT):
                     metrics += await self._usage_today() if self._tenant_metrics else ()
         return generate_latest(_Collected(metrics))

@@ -9,7 +9,7 @@ from aiohttp.http import HttpProcessingError
 
 from fabric.errors import InvalidRequest
 from fabric.gateway import body
-from fabric.gateway.errors import RequestTimeout, RequestTooLarge, UnsupportedEncoding
+from fabric.gateway.errors import RequestTooLarge, UnsupportedEncoding
 from fabric.text import printable
 
 FORM_OVERHEAD = 64 << 10
@@ -55,7 +55,7 @@ async def read_form(request: web.Request, limit: int, write: Callable[[bytes], A
         if not reader.at_eof():
             raise InvalidRequest(f"The form must be flat, with under {_MAX_FIELDS} fields")
     except TimeoutError:
-        raise RequestTimeout(f"None of the request's body came for {body.UPLOAD_TIMEOUT} s") from None
+        raise body.timed_out() from None
     # aiohttp's reader reports some malformed forms by an assertion.
     except (ValueError, RuntimeError, AssertionError, HttpProcessingError, web.RequestPayloadError):
         raise InvalidRequest("The request's body is not a whole multipart form") from None

@@ -9,7 +9,7 @@ from msgspec import Struct
 
 from fabric.bus.file_index import FileIndex, Listing
 from fabric.bus.schema.files import StoredRecord
-from fabric.errors import InvalidRequest
+from fabric.errors import InvalidRequest, validation_message
 from fabric.gateway import parsing
 from fabric.gateway.auth import GRANT
 
@@ -53,7 +53,7 @@ def parameters(values: Mapping[str, object], kind: type[S]) -> S:
 
 
 def bad_parameter(error: Exception) -> InvalidRequest:
-    return InvalidRequest(f"Bad parameter: {str(error).replace('`$.', '`'):.300}")
+    return InvalidRequest(f"Bad parameter: {validation_message(error):.300}")
 
 
 async def read_page(

@@ -1,11 +1,14 @@
 """/v1/batches with nothing going wrong but the requests."""
 
+import asyncio
 import json
 from concurrent.futures import ThreadPoolExecutor
 
 import openai
 import pytest
 
+from fabric.gateway.batches.snapshot import SharedSnapshot
+from fabric.gateway.batches.validation import MAX_DEPTH
 from tests.batch_api.users import (
     CHAT,
     assert_all_answered,
@@ -249,3 +252,25 @@ def test_it_gives_way_to_an_interactive_request(api, engine):
     assert api.chat.completions.create(model="m", messages=[{"role": "user", "content": "hi"}]).choices
     engine.release()
     assert_all_answered(api, batch, 20)
+
+
+def test_a_line_may_be_nested_only_so_deep_that_it_can_always_be_read_again(api):
+    def nested(depth):
+        return request(depth, deep=json.loads("[" * (depth - 2) + "]" * (depth - 2)))
+
+    wide = request(0, wide=[[]] * 2 * MAX_DEPTH)
+    [error] = ended(api, start(api, [wide, nested(MAX_DEPTH), nested(MAX_DEPTH + 1)])).errors.data
+    assert (error.line, error.code) == (3, "invalid_json_line")
+    assert ended(api, start(api, [wide, nested(MAX_DEPTH)])).request_counts.completed == 2
+
+
+def test_batches_share_a_snapshot_of_the_fleet_while_it_is_fresh():
+    async def snapshots(max_age):
+        async def take():
+            await asyncio.sleep(0)
+            return object()
+
+        shared = SharedSnapshot(take, max_age)
+        return len(set(await asyncio.gather(*(shared.get() for _ in range(5)))))
+
+    assert (asyncio.run(snapshots(3600)), asyncio.run(snapshots(0))) == (1, 5)

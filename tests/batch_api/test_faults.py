@@ -5,6 +5,7 @@ import shutil
 import obstore
 import pytest
 
+from fabric.bus.schema.files import Progress
 from tests.batch_api.users import (
     Store,
     assert_all_answered,
@@ -203,3 +204,29 @@ def test_a_batch_that_redis_discarded_while_no_gateway_was_up_is_due_no_more(rig
     assert redis.keys("*:batch-tenants:*")
     folder.gateway()
     until(lambda: not any(redis.keys(f"*:{index}:*") for index in ("batch-tenants", "leases", "endings")))
+
+
+@pytest.mark.parametrize("lost", ["start", "parts"])
+def test_writes_that_redis_loses_from_its_record_are_made_again(rig, folder, lost):
+    engine, gateway = serve(rig), folder.gateway()
+    batch = stalled(gateway.api, engine)
+    older = {"progress": Progress()} if lost == "parts" else {"started": None, "total": 0, "models": {}}
+    gateway.freeze()
+    rewrite(rig, batch.id, lease_until=rewrite(rig, batch.id).lease_until - 2, **older)
+    gateway.thaw()
+    completed(gateway.api, batch, 30)
+    engine.release()
+    assert_all_answered(gateway.api, batch, 100)
+    assert engine.stats().requests == 100
+
+
+def test_its_jobs_outlast_its_gateway_whatever_their_options_say(rig, folder):
+    engine, first = serve(rig), folder.gateway()
+    options = {"X-Fabric-Keep": "0", "X-Fabric-Linger": "0.001", "X-Fabric-Replicas": "16"}
+    batch = stalled(first.api.with_options(default_headers=options), engine)
+    first.kill()
+    engine.release()
+    until(lambda: not any(model.queued or model.running for model in rig.fleet().models))
+    rewrite(rig, batch.id, lease_until=0)
+    assert_all_answered(folder.gateway().api, batch, 100)
+    assert engine.stats().requests == 100

@@ -7,6 +7,7 @@ import openai
 import pytest
 
 from fabric.gateway.batches.scheduler import MAX_TENANT_RUNS
+from fabric.gateway.files.service import MAX_FILES
 from fabric.gateway.routes.batches import MAX_BATCHES, MAX_READERS
 from tests.batch_api.users import (
     CHAT,
@@ -143,6 +144,18 @@ def test_its_output_counts_toward_the_quota(engine, with_key):
     assert engine.stats().requests <= 48
     api.files.delete(ballast.id)
     assert_all_answered(api, batch, 80)
+
+
+@pytest.mark.standalone
+def test_its_output_counts_toward_the_number_of_files(rig, folder, engine):
+    api, redis = folder.gateway().api, rig.redis.client
+    file = upload(api, jsonl(requests(1)))
+    [listing] = redis.keys("*:files:default")
+    redis.zadd(listing, {f"file-{n:032x}": 0 for n in range(MAX_FILES - 2)})
+    asked = {"input_file_id": file.id, "endpoint": CHAT, "completion_window": "24h"}
+    assert_all_answered(api, api.batches.create(**asked), 1)
+    with pytest.raises(openai.PermissionDeniedError, match="10,000 files"):
+        api.batches.create(**asked)
 
 
 def test_it_outlives_a_rotation_of_its_key_and_ends_with_a_revocation(rig, engine, with_key):

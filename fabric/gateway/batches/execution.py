@@ -5,7 +5,6 @@ import contextlib
 from collections.abc import Callable
 from typing import NoReturn
 
-from fabric.core.session import Session
 from fabric.errors import (
     BusUnavailable,
     FabricError,
@@ -20,6 +19,7 @@ from fabric.gateway.batches.jobs import BatchJobs
 from fabric.gateway.batches.lease import Lease
 from fabric.gateway.batches.lines import Span
 from fabric.gateway.batches.parts import Answer, PartWriter
+from fabric.gateway.batches.snapshot import SharedSnapshot
 from fabric.gateway.errors import Forbidden, RateLimited, public_message
 from fabric.gateway.files.service import FileService, QuotaExceeded
 from fabric.gateway.files.store import CHUNK
@@ -39,7 +39,7 @@ _FIRST_BACKOFF, _MAX_BACKOFF = 0.05, 2.0
 class Execution:
     def __init__(
         self,
-        session: Session,
+        snapshots: SharedSnapshot,
         files: FileService,
         lease: Lease,
         jobs: BatchJobs,
@@ -47,8 +47,8 @@ class Execution:
         siblings: Callable[[], int],
     ) -> None:
         """`siblings` counts the tenant's batches that this process is running, this one included."""
-        self._session, self._files, self._lease, self._jobs, self._parts = session, files, lease, jobs, parts
-        self._siblings = siblings
+        self._files, self._lease, self._jobs, self._parts = files, lease, jobs, parts
+        self._snapshots, self._siblings = snapshots, siblings
         self._window = Window(self._fleet, set(lease.batch.models.values()), jobs.requires, None)
         self._in_flight = self._unsent = self._unsent_bytes = self._submitting = 0
         self._changed = asyncio.Event()  # what `_until` waits for may now hold
@@ -119,7 +119,8 @@ class Execution:
                     return self._finish(span, custom_id, result)
                 await asyncio.sleep(_MAX_BACKOFF / 4)
                 async with self._retrying:  # if Redis has lost the whole window, not all is read at once
-                    line = await lines.read_request(self._files.store, self._lease.batch.input, span)
+                    again = lines.read_requests(self._files.store, self._lease.batch.input, [span])
+                    [line] = [request async for _, request in again]
                 self._hold(span, 1)
         finally:
             self._in_flight -= 1
@@ -185,7 +186,7 @@ class Execution:
 
     async def _fleet(self) -> Fleet:
         """The window asks for it every few seconds."""
-        fleet, requires = await self._session.fleet(), self._jobs.requires
+        fleet, requires = await self._snapshots.get(), self._jobs.requires
         self._lease.waits.pop("worker", None)
         for model in self._lease.batch.models.values():
             if not fleet.workers_for(model, requires):

@@ -12,10 +12,11 @@ from collections.abc import Container, Sequence
 from msgspec.structs import replace
 
 from fabric.bus.api_keys import ApiKey, ApiKeys
+from fabric.bus.batcher import MAX_ITEMS
 from fabric.bus.file_index import FileIndex
 from fabric.bus.schema.files import BatchError
 from fabric.core.session import Session
-from fabric.core.spec import idempotency_hash
+from fabric.core.spec import HOUR, idempotency_hash
 from fabric.errors import BusUnavailable, FabricError, InvalidRequest, JobNotFound, JobTimeout, QueueFull
 from fabric.gateway.auth import Grant
 from fabric.gateway.batches.lease import Lease
@@ -53,13 +54,18 @@ class BatchJobs:
         except (Unauthorized, Forbidden) as error:
             return await self._lease.end_as("failed", BatchError(error.code, str(error)))
         time_left = max(batch.expires - self._lease.now, 0) + _GRACE
+        owners = [limits for limits in (key, tenant) if limits]
         self._options = replace(
             options,
             priority=options.priority if "priority" in batch.options else min(options.priority, PRIORITY),
             timeout=min(options.timeout or time_left, time_left),
+            # A job must last until its line is saved, also with no reader. If Redis loses it, it runs again.
+            keep=min([HOUR, *(limits.max_keep or HOUR for limits in owners)]),
+            linger=None,
+            replicas=0,
         )
         self.requires = (*options.requires, *(key.requires if key else ()))
-        self.max_jobs = min((limits and limits.max_jobs) or sys.maxsize for limits in (key, tenant))
+        self.max_jobs = min((limits.max_jobs for limits in owners if limits.max_jobs), default=sys.maxsize)
         return None
 
     async def resolve(self, line: RequestLine) -> str:
@@ -73,7 +79,7 @@ class BatchJobs:
         options = self._keyed(number)
         await self._rate_limits.count(self._grant, options, headers={})
         await self._lease.confirm()
-        return await self._session.submit(request, options, quota=self._grant.quota)
+        return await self._session.submit(request, options, quota=self._grant.quota, budgets_checked=True)
 
     async def result(self, job: str) -> Answer | FabricError | None:
         """How a job ends. None if it must be submitted again: Redis lost it, or it timed out in the queue."""
@@ -111,8 +117,11 @@ class BatchJobs:
         return {number: answer for number, answer in zip(jobs, answers, strict=True) if answer}
 
     async def forget(self, jobs: Sequence[str]) -> None:
-        """If this fails, the jobs expire by themselves."""
-        await asyncio.gather(*map(self._session.forget, jobs), return_exceptions=True)
+        """One call to Redis at a time, so other requests get their turn. If one fails, the rest expire."""
+        for start in range(0, len(jobs), MAX_ITEMS):
+            calls = map(self._session.forget, jobs[start : start + MAX_ITEMS])
+            if any(await asyncio.gather(*calls, return_exceptions=True)):
+                return
 
     async def _stop(self, job: str) -> Answer | None:
         with contextlib.suppress(JobNotFound):

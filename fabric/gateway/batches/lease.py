@@ -103,6 +103,10 @@ class Lease:
             batch = self.batch
         if batch is None or batch.lease != self.token:
             raise LeaseLost
+        if batch.lease_until < self.batch.lease_until:
+            # A failover lost this run's last writes. Only a cancel can be newer than what it remembers.
+            cancel = {} if self.batch.ending else {"ending": batch.ending, "cancelling": batch.cancelling}
+            batch = replace(self.batch, **cancel)
         if not batch.ended:
             if now >= batch.expires and not batch.ending:
                 batch = replace(batch, ending="expired")

@@ -1,13 +1,14 @@
 """Reads a batch's input line by line, and never keeps the event loop for long."""
 
 import asyncio
+import itertools
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterable
 from typing import NamedTuple
 
 from fabric.bus.schema.files import Blob
 from fabric.errors import InvalidRequest
-from fabric.gateway.files.store import FileStore
+from fabric.gateway.files.store import CHUNK, FileStore
 from fabric.protocol.batch import RequestLine, parse_line
 
 _TIME_SLICE = 0.001
@@ -58,8 +59,15 @@ async def read_lines(
                 pause_at = time.monotonic() + _TIME_SLICE
 
 
-async def read_request(store: FileStore, blob: Blob, span: Span) -> RequestLine:
-    """One request of a file that has been validated."""
-    request = parse_line(b"".join([chunk async for chunk in store.read(blob, span.start, span.end)]))
-    assert request
-    return request
+async def read_requests(
+    store: FileStore, blob: Blob, spans: Iterable[Span]
+) -> AsyncIterator[tuple[Span, RequestLine]]:
+    """Some requests of a file that has been validated. Those that begin in one chunk are read together."""
+    for _, group in itertools.groupby(sorted(spans), lambda span: span.start // CHUNK):
+        near = list(group)
+        start = near[0].start
+        data = b"".join([chunk async for chunk in store.read(blob, start, near[-1].end)])
+        for span in near:
+            request = parse_line(data[span.start - start : span.end - start])
+            assert request
+            yield span, request

@@ -18,7 +18,7 @@ from msgspec.structs import replace
 from fabric.bus.schema.files import BatchRecord, Progress, Segment
 from fabric.errors import FabricError
 from fabric.gateway.batches.lease import Lease
-from fabric.gateway.batches.lines import Span, read_lines, read_request
+from fabric.gateway.batches.lines import Span, read_lines, read_requests
 from fabric.gateway.files.store import FileLost, FileStore
 from fabric.protocol import usage
 from fabric.protocol.batch import RequestLine, output_line, parse_line
@@ -71,8 +71,8 @@ class PartWriter:
     async def remaining(self) -> AsyncIterator[tuple[Span, RequestLine]]:
         """The requests that have not ended: the pending ones, and all after the cursor."""
         blob, cursor = self._lease.batch.input, self._cursor
-        for span in list(self._pending):
-            yield span, await read_request(self._store, blob, span)
+        async for request in read_requests(self._store, blob, self._pending):
+            yield request
         async for span, text in read_lines(self._store, blob, cursor):
             if line := parse_line(text):
                 yield span, line

@@ -16,6 +16,7 @@ from fabric.gateway.batches.jobs import BatchJobs
 from fabric.gateway.batches.lease import Lease
 from fabric.gateway.batches.lines import Span
 from fabric.gateway.batches.parts import PartWriter, read_parts
+from fabric.gateway.batches.snapshot import SharedSnapshot
 from fabric.gateway.batches.validation import Validation
 from fabric.gateway.files.service import FileService
 from fabric.gateway.files.store import CHUNK, FileLost
@@ -52,10 +53,11 @@ class BatchRun:
         session: Session,
         files: FileService,
         pipelines: Container[str],
+        snapshots: SharedSnapshot,
         lease: Lease,
         siblings: Callable[[], int],
     ) -> None:
-        self._session, self._files, self._lease, self._siblings = session, files, lease, siblings
+        self._snapshots, self._files, self._lease, self._siblings = snapshots, files, lease, siblings
         self._jobs = BatchJobs(session, files.index, pipelines, lease)
 
     async def run(self, validating: asyncio.Lock) -> None:
@@ -93,7 +95,10 @@ class BatchRun:
         """Returns once every request has its line in a part that counts."""
         parts = await PartWriter.resume(self._files.store, self._lease)
         if not self._lease.batch.ending:
-            await Execution(self._session, self._files, self._lease, self._jobs, parts, self._siblings).run()
+            execution = Execution(
+                self._snapshots, self._files, self._lease, self._jobs, parts, self._siblings
+            )
+            await execution.run()
             self._lease.waits.clear()
         if ending := self._lease.batch.ending:
             await self._wind_down(parts, _NOT_RUN[ending])

@@ -18,6 +18,7 @@ from fabric.core.session import Session
 from fabric.errors import BusUnavailable, FabricError
 from fabric.gateway.batches.lease import Lease, LeaseLost
 from fabric.gateway.batches.run import BatchRun
+from fabric.gateway.batches.snapshot import SharedSnapshot
 from fabric.gateway.errors import public_message
 from fabric.gateway.files.service import FILE_PREFIX, FileService
 from fabric.gateway.files.store import StoreUnavailable
@@ -45,6 +46,7 @@ class BatchScheduler:
         self._runs_of = collections.Counter[str]()  # by tenant
         self._winding_down: set[str] = set()  # those that were claimed beyond the limits
         self._validating = asyncio.Lock()
+        self._snapshots = SharedSnapshot(session.fleet)
         self._woken, self._purge_due = asyncio.Event(), asyncio.Event()
         self._log = RateLimitedLog(log)
 
@@ -99,7 +101,14 @@ class BatchScheduler:
         fields = {"batch": id, "tenant": tenant}
         log.info("running a batch", extra={"fields": fields})
         try:
-            run = BatchRun(self._session, self._files, self._pipelines, lease, lambda: self._runs_of[tenant])
+            run = BatchRun(
+                self._session,
+                self._files,
+                self._pipelines,
+                self._snapshots,
+                lease,
+                lambda: self._runs_of[tenant],
+            )
             async with asyncio.TaskGroup() as group:
                 renewals = group.create_task(lease.keep())
                 await run.run(self._validating)

@@ -11,12 +11,14 @@ from fabric.gateway.batches.lease import Lease
 from fabric.gateway.errors import Forbidden
 from fabric.gateway.files.store import FileStore
 from fabric.protocol import body
-from fabric.protocol.batch import RequestLine, parse_line
+from fabric.protocol.batch import RequestLine, parse_object, parse_request
 
 MAX_REQUESTS = 2_000_000
 MAX_LINES = 3 * MAX_REQUESTS  # with the blank ones
 MAX_MODELS = 100
 MAX_ERRORS = 100
+MAX_DEPTH = 200
+"""Of a line's JSON. The parser's limit varies with the stack, so a line could pass here and fail later."""
 
 _ENDS_IN_CR = "the lines end in CR alone: save the file with LF or CRLF"
 
@@ -49,12 +51,14 @@ class Validation:
         if body.has_many_items(text):
             return self._note("request_too_large", f"over {body.MAX_ITEMS:,} commas and brackets", number)
         try:
-            line = parse_line(text)
+            if (fields := parse_object(text.decode(errors="surrogateescape"))) is None:
+                return None
+            line = parse_request(fields)
         except InvalidRequest as error:
             cause = _ENDS_IN_CR if b"}\r{" in text else str(error)
             return self._note("invalid_json_line", cause, number)
-        if line is None:
-            return None
+        if text.count(b"[") + text.count(b"{") > MAX_DEPTH and _depth(fields) > MAX_DEPTH:
+            return self._note("invalid_json_line", f"nested over {MAX_DEPTH} levels deep", number)
         self.total += 1
         if (first := self._ids.setdefault(str(line.custom_id), number)) != number:
             message = f"duplicate custom_id {line.custom_id!r:.80}, first on line {first}"
@@ -77,6 +81,14 @@ class Validation:
 
     def _note(self, code: str, message: str, line: int | None = None, param: str | None = None) -> None:
         self.errors.append(BatchError(code, message[:300], line, param))
+
+
+def _depth(value: object) -> int:
+    depth, level = 0, [value]
+    while nested := [each for each in level if isinstance(each, dict | list)]:
+        level = [item for each in nested for item in (each.values() if isinstance(each, dict) else each)]
+        depth += 1
+    return depth
 
 
 class _FirstSeen:

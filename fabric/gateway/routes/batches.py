@@ -64,12 +64,8 @@ class BatchEnded(GatewayError):
 
 class BatchRoutes:
     def __init__(self, files: FileService, limits: TenantLimits, wake_scheduler: Callable[[], None]) -> None:
-        self._files, self._index, self._limits, self._wake_scheduler = (
-            files,
-            files.index,
-            limits,
-            wake_scheduler,
-        )
+        self._files, self._index, self._limits = files, files.index, limits
+        self._wake_scheduler = wake_scheduler
 
     def routes(self) -> list[web.RouteDef]:
         return [
@@ -149,6 +145,7 @@ class BatchRoutes:
         if file.purpose != "batch":
             raise InvalidRequest(f"The input file's purpose must be 'batch', not {file.purpose!r}")
         await self._files.check_quota(tenant)
+        await self._files.check_count(tenant)  # its output is never refused
         await self._make_room(tenant)
         batch = replace(
             self._new_batch(asked, file, now),

@@ -1,6 +1,7 @@
 """Reads a shard's record of the jobs that ended in it. lua/lib/history.lua writes it."""
 
 import itertools
+import math
 from collections.abc import AsyncIterator
 from typing import NamedTuple
 
@@ -30,6 +31,18 @@ async def find(shard: Shard, job: str) -> JobStatus | None:
     stored = await shard.pool.call("HGET", shard.key("history"), job)
     entry = shard.decode(_history_record, job, stored) if stored else None
     return entry.status() if entry else None
+
+
+async def span(shard: Shard, capacity: int) -> float:
+    """For how many seconds back it has every job that ended."""
+    order = shard.key("history_order")
+    if await shard.pool.call("LLEN", order) < capacity:
+        return math.inf
+    oldest = await shard.pool.call("LRANGE", order, -1, -1) if capacity else None
+    if not (oldest and (status := await find(shard, oldest[0].decode())) and status.ended):
+        return 0
+    seconds, _ = await shard.pool.call("TIME")
+    return int(seconds) - status.ended
 
 
 async def latest(shard: Shard, after: HistoryEntry | None = None) -> AsyncIterator[HistoryEntry]:

@@ -3,6 +3,7 @@
 import asyncio
 import collections
 import re
+import time
 from collections.abc import Callable
 from typing import NamedTuple, Protocol, Self
 
@@ -72,6 +73,8 @@ class Feed:
         self.begun = after[1] > 0
         """Whether the reader has had output, which can then never be taken back."""
         self.ended = False
+        self.confirmed = time.monotonic()
+        """When an inbox last asked Redis for the job and found it."""
         self._owner = owner
         self.attempt, self._offset = after
         self._latest = b""  # the end of the output so far, which holds the base of the next delta

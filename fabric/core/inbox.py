@@ -19,6 +19,7 @@ from fabric.bus.schema.messages import READER_POLL
 from fabric.bus.shard import Shard
 from fabric.bus.versions import UpgradeRequired
 from fabric.core.feed import Feed
+from fabric.core.missing import why_deleted
 from fabric.core.submitter import Submitter
 from fabric.core.tasks import BackgroundTasks
 from fabric.errors import (
@@ -196,8 +197,24 @@ class Inbox:
         if word == "joined" or state.refresh_deferred:
             feed.fall_behind()
 
+    async def _recover(self, feed: Feed, state: _FeedState) -> None:
+        """Redis no longer has this attached job."""
+        try:
+            error = await why_deleted(self._shard, feed.job_id, feed.confirmed)
+        except BusUnavailable:  # the next poll comes here again
+            return
+        except FabricError as failure:
+            feed.end(failure)
+            return
+        if error or feed.ended or feed.begun or not state.submission:
+            message = "Redis lost this job in the middle of its answer. Send the request again."
+            feed.end(error or StreamInterrupted(message, job_id=feed.job_id))
+        else:
+            await self._submit_again(feed, state, state.submission)
+
     async def _submit_again(self, feed: Feed, state: _FeedState, submission: Submission) -> None:
         feed.rewind()
+        feed.confirmed = time.monotonic()
         left = max(1, round((state.deadline - time.monotonic()) * 1000))
         spec = msgspec.structs.replace(submission.spec, timeout=left)
         try:
@@ -213,7 +230,7 @@ class Inbox:
             await self._read(feeds)
 
     async def _read(self, feeds: list[Feed]) -> None:
-        positions = [feed.position() for feed in feeds]
+        positions, asked = [feed.position() for feed in feeds], time.monotonic()
         try:
             results = await producer.read(self._shard, self._id, positions)
         except (BusUnavailable, QueueFull) as error:
@@ -232,8 +249,9 @@ class Inbox:
                 if feed.ended:
                     continue
                 if result.verdict == "missing":
-                    self._lost(feed)
+                    self._missing(feed)
                     continue
+                feed.confirmed = asked
                 try:
                     feed.catch_up(position, result)
                     # A cursor is the caller's word. Its attempt is the job's only if Redis has found it so.
@@ -242,15 +260,11 @@ class Inbox:
                 except Exception as error:
                     self._fail_one(feed, error)
 
-    def _lost(self, feed: Feed) -> None:
-        state = self._states[feed]
-        if not state.caller:
-            feed.end(not_found(feed.job_id))
-        elif feed.begun or not state.submission:
-            message = "Redis lost this job in the middle of its answer. Send the request again."
-            feed.end(StreamInterrupted(message, job_id=feed.job_id))
+    def _missing(self, feed: Feed) -> None:
+        if (state := self._states[feed]).caller:
+            self._tasks.ensure(feed, self._recover, feed, state)
         else:
-            self._tasks.ensure(feed, self._submit_again, feed, state, state.submission)
+            feed.end(not_found(feed.job_id))
 
     def _leave(self, job: str, state: _FeedState, *, finished: bool) -> None:
         """Tells Redis that a feed is gone: at once if that cancels its job, else batched at the next tick."""

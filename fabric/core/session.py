@@ -10,7 +10,7 @@ import msgspec
 from redis.asyncio import Redis, RedisCluster
 
 from fabric import tracing
-from fabric.bus import Bus, producer
+from fabric.bus import Bus, history, producer
 from fabric.bus.errors import TooFewReplicas
 from fabric.bus.keys import new_job_id, shard_of
 from fabric.bus.schema import Submission
@@ -20,6 +20,7 @@ from fabric.core.budgets import Allowance, Budgets, TokenLimitReached
 from fabric.core.feed import Feed, parse_cursor
 from fabric.core.inbox import Inbox
 from fabric.core.inspector import Inspector
+from fabric.core.missing import expired
 from fabric.core.spec import idempotency_hash, make_spec
 from fabric.errors import BusUnavailable, InvalidRequest, UnknownModel
 from fabric.jobs import JobOptions, Quota, Request
@@ -121,6 +122,14 @@ class Session(Inspector):
         await self._routing.keep_fresh()
         found = await self._search_shards(lambda s: producer.inspect(s, [_job_id(s.number, caller_id)]))
         return found[1][0].job if found else None
+
+    async def job_to_resume(self, caller_id: str) -> str | None:
+        """As `job_of`, but it raises if that job has ended and been deleted: a repeat would run it twice."""
+        if job := await self.job_of(caller_id):
+            return job
+        if ended := await self._search_shards(lambda s: history.find(s, _job_id(s.number, caller_id))):
+            raise expired(ended[1])
+        return None
 
     async def touch(self, job_id: str) -> None:
         """Counts as a read of the job, which puts off both its cancelling and its expiry."""

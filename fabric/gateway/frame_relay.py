@@ -1,9 +1,11 @@
 """Passes a job's output to the SDK as frames, from which it can go on through any gateway."""
 
 import asyncio
+import time
 
 from aiohttp import web
 
+from fabric.bus.schema.messages import READER_POLL
 from fabric.core.feed import Feed
 from fabric.errors import FabricError
 from fabric.gateway.errors import error_response, public_message
@@ -14,6 +16,8 @@ from fabric.sdk import wire
 from fabric.sdk.refusals import Refusal
 
 _HEAD = Head(200, wire.FRAMES)
+_STALLED = wire.encode(wire.Stalled())
+_STALLED_AFTER = 2.5 * READER_POLL
 
 
 class FrameRelay(Relay):
@@ -74,5 +78,7 @@ class FrameRelay(Relay):
 
     def _beat(self) -> None:
         if not self._transport.get_write_buffer_size():
-            self.stream.write_nowait(wire.HEARTBEAT)
+            source = self.source
+            stalled = isinstance(source, Feed) and time.monotonic() - source.confirmed > _STALLED_AFTER
+            self.stream.write_nowait(_STALLED if stalled else wire.HEARTBEAT)
         self._beat_later()

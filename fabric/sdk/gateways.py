@@ -14,11 +14,10 @@ from urllib.parse import quote, urlencode, urlsplit
 import aiohttp
 import msgspec
 from aiohttp.abc import ResolveResult
-from msgspec import Struct
 
 from fabric.bus.errors import BusRefused
 from fabric.errors import BusUnavailable, FabricError, InvalidRequest
-from fabric.sdk.refusals import Refusal, kind_of
+from fabric.sdk.refusals import RefusalReply, kind_of
 from fabric.sdk.urls import gateway_urls
 
 Body: TypeAlias = bytes | Callable[[], Any] | None
@@ -36,10 +35,6 @@ _NOT_CONNECTED = (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError)
 
 class Unanswered(BusUnavailable):
     """A gateway may have acted on the request, and its reply was lost."""
-
-
-class _RefusalReply(Struct):
-    error: Refusal
 
 
 def segment(name: str) -> str:
@@ -136,6 +131,11 @@ class Gateways:
         except aiohttp.ClientError as error:
             self._pass_over(url)
             raise _broken(url, error) from None
+
+    def avoid(self, response: aiohttp.ClientResponse) -> None:
+        """The gateway that gave this reply is not the first to get the next request."""
+        if str(response.url).startswith(f"{self.urls[self._current]}/"):
+            self._pass_over(self.urls[self._current])
 
     async def _send(
         self,
@@ -254,7 +254,7 @@ def _error(url: str, response: aiohttp.ClientResponse, content: bytes) -> Fabric
     status, headers = response.status, response.headers
     with contextlib.suppress(msgspec.DecodeError):
         wait = headers.get("Retry-After", "")
-        return msgspec.json.decode(content, type=_RefusalReply).error.error(
+        return msgspec.json.decode(content, type=RefusalReply).error.error(
             status, job_id=headers.get("X-Fabric-Job-Id"), retry_after=int(wait) if wait.isdecimal() else 0
         )
     if status < 400:

@@ -51,5 +51,9 @@ class Refusal(Struct):
         return error
 
 
+class RefusalReply(Struct):
+    error: Refusal
+
+
 def kind_of(status: int) -> type[FabricError]:
     return _BY_STATUS.get(status, InvalidRequest if status < 500 else FabricError)

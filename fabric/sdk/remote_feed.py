@@ -113,7 +113,7 @@ class FeedReader:
         if isinstance(self._job, JobRequest) and isinstance(error, Unanswered):
             self.leave = wire.CallerLeave(self._job.token)
         if self._feed and self.leave and isinstance(error, JobNotFound):
-            raise StreamInterrupted("The job was lost while its gateway was away. Send the request again.")
+            raise StreamInterrupted(wire.JOB_GONE.message)
         if self._feed and time.monotonic() > self._deadline and isinstance(error, BusUnavailable):
             raise JobTimeout(f"Timed out waiting for a gateway. {error}")
         await wait_to_retry(self._backoff, error)
@@ -136,7 +136,7 @@ class FeedReader:
         return f"{wire.JOBS}/{segment(str(self._job))}/{action}"
 
     async def _read(self) -> None:
-        """Returns once the feed has ended."""
+        """Returns once the feed has ended, or should move to another gateway."""
         decoder = wire.FrameDecoder()
         async with self._connect() as response:
             if response.content_type != wire.FRAMES:
@@ -148,6 +148,10 @@ class FeedReader:
                     raise BusRefused(f"The gateway's reply cannot be read: {error}") from None
                 for frame in frames:
                     if self._take(frame).ended:
+                        return
+                if frames and isinstance(frames[-1], wire.Stalled):
+                    self._gateways.avoid(response)
+                    if await self._touch():
                         return
                 while self._feed and self._feed.full():
                     await self._wait_for_reader(self._feed)
@@ -163,6 +167,8 @@ class FeedReader:
             feed.take(frame.attempt, frame.data)
         elif isinstance(frame, wire.Began):
             feed.head = frame.head
+        elif isinstance(frame, wire.Stalled):
+            pass
         elif frame.outcome:
             feed.conclude(frame.outcome)
         elif frame.failure:
@@ -188,8 +194,15 @@ class FeedReader:
             async with asyncio.timeout(self._touched + wire.HEARTBEAT_SECONDS - time.monotonic()):
                 await self._room.wait()
         except TimeoutError:
-            self._touched = time.monotonic()
-            with contextlib.suppress(FabricError):
-                await self._gateways.call(
-                    "POST", self._path("touch"), repeatable=True, timeout=retries.READ_TIMEOUT
-                )
+            await self._touch()
+
+    async def _touch(self) -> bool:
+        """Tells Redis that the job still has its reader. False unless some gateway finds the job there."""
+        self._touched = time.monotonic()
+        try:
+            await self._gateways.call(
+                "POST", self._path("touch"), repeatable=True, timeout=retries.READ_TIMEOUT
+            )
+        except FabricError:
+            return False
+        return True

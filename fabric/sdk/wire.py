@@ -3,7 +3,7 @@
 A caller names each call with a random token, and the job's id follows from that. So a request that is
 repeated, through any gateway, finds the job of the first. The reply is a stream of frames, each a length
 of four bytes and that much MessagePack: `Opened`, then `Began` and `Output` if there is any, and `Ended`.
-An empty frame is a heartbeat.
+An empty frame is a heartbeat, and `Stalled` takes its place while the gateway is out of touch with Redis.
 """
 
 import secrets
@@ -13,6 +13,7 @@ import msgspec
 from msgspec import Meta, Struct
 
 from fabric.bus.batcher import MAX_ITEMS
+from fabric.errors import StreamInterrupted
 from fabric.jobs import Head, JobResult, Name
 from fabric.sdk.refusals import Refusal
 
@@ -105,7 +106,21 @@ class Ended(Struct, array_like=True, tag=3):
         return self.outcome is None and self.failure is not None and self.failure.status == 503
 
 
-Frame: TypeAlias = Opened | Began | Output | Ended
+class Stalled(Struct, array_like=True, tag=4):
+    """The caller should move if another gateway has the job.
+
+    Until then it stays, since this gateway holds the job's deadline and can submit it again if Redis lost it.
+    """
+
+
+JOB_GONE = Refusal(
+    "The job is gone: no gateway read it for longer than `caller_grace`, or Redis lost it. "
+    "Send the request again.",
+    StreamInterrupted.code,
+)
+"""What it means when a gateway does not know the attached job that a caller comes back for."""
+
+Frame: TypeAlias = Opened | Began | Output | Ended | Stalled
 
 _encode = msgspec.msgpack.Encoder().encode
 _decode = msgspec.msgpack.Decoder(Frame).decode

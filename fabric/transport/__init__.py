@@ -6,18 +6,15 @@
 They are for httpx2, which those clients bring with them.
 """
 
-import time
-from collections.abc import AsyncIterator, Coroutine, Iterable, Iterator
-from typing import Any, TypeVar, cast
+from collections.abc import AsyncIterator, Iterable, Iterator
 
 import anyio
 import httpx2
 
+from fabric.transport.connections import AsyncIo, BlockingIo, run
 from fabric.transport.exchange import Exchange, GatewayRing
 
 __all__ = ["AsyncResumingTransport", "ResumingTransport"]
-
-T = TypeVar("T")
 
 _LIMITS = httpx2.Limits(max_connections=None, max_keepalive_connections=100)
 
@@ -35,12 +32,12 @@ class ResumingTransport(httpx2.BaseTransport):
         self._transport = transport or httpx2.HTTPTransport(limits=_LIMITS)
 
     def handle_request(self, request: httpx2.Request) -> httpx2.Response:
-        exchange = Exchange(_BlockingIo(self._transport), self._gateways, request)
+        exchange = Exchange(BlockingIo(self._transport), self._gateways, request)
         if exchange.makes_job:
             request.read()
         body = _Body(exchange)
         try:
-            return _run(exchange.respond(body))
+            return run(exchange.respond(body))
         except BaseException:
             body.close()
             raise
@@ -57,7 +54,7 @@ class AsyncResumingTransport(httpx2.AsyncBaseTransport):
         self._transport = transport or httpx2.AsyncHTTPTransport(limits=_LIMITS)
 
     async def handle_async_request(self, request: httpx2.Request) -> httpx2.Response:
-        exchange = Exchange(_AsyncIo(self._transport), self._gateways, request)
+        exchange = Exchange(AsyncIo(self._transport), self._gateways, request)
         if exchange.makes_job:
             await request.aread()
         body = _AsyncBody(exchange)
@@ -77,13 +74,13 @@ class _Body(httpx2.SyncByteStream):
 
     def __iter__(self) -> Iterator[bytes]:
         try:
-            while data := _run(self._exchange.read()):
+            while data := run(self._exchange.read()):
                 yield data
         finally:
             self.close()
 
     def close(self) -> None:
-        _run(self._exchange.close())
+        run(self._exchange.close())
 
 
 class _AsyncBody(httpx2.AsyncByteStream):
@@ -100,51 +97,3 @@ class _AsyncBody(httpx2.AsyncByteStream):
     async def aclose(self) -> None:
         with anyio.CancelScope(shield=True):  # a cancelled caller must still cancel its job
             await self._exchange.close()
-
-
-class _AsyncIo:
-    def __init__(self, transport: httpx2.AsyncBaseTransport) -> None:
-        self._transport = transport
-
-    async def send(self, request: httpx2.Request) -> httpx2.Response:
-        self._response = await self._transport.handle_async_request(request)
-        self._chunks = self._response.aiter_bytes()
-        return self._response
-
-    async def receive(self) -> bytes:
-        return await anext(self._chunks, b"")
-
-    async def hang_up(self) -> None:
-        await self._response.aclose()
-
-    async def sleep(self, seconds: float) -> None:
-        await anyio.sleep(seconds)
-
-
-class _BlockingIo:
-    """Its coroutines block and never suspend, so `_run` needs no event loop for an exchange."""
-
-    def __init__(self, transport: httpx2.BaseTransport) -> None:
-        self._transport = transport
-
-    async def send(self, request: httpx2.Request) -> httpx2.Response:
-        self._response = self._transport.handle_request(request)
-        self._chunks = self._response.iter_bytes()
-        return self._response
-
-    async def receive(self) -> bytes:
-        return next(self._chunks, b"")
-
-    async def hang_up(self) -> None:
-        self._response.close()
-
-    async def sleep(self, seconds: float) -> None:
-        time.sleep(seconds)
-
-
-def _run(coroutine: Coroutine[Any, Any, T]) -> T:
-    try:
-        coroutine.send(None)
-    except StopIteration as end:
-        return cast(T, end.value)
-    raise AssertionError("blocking I/O does not suspend")

@@ -6,32 +6,24 @@ It asks for a job as the SDK does (see sdk/wire.py), and turns the frames back i
 import contextlib
 import math
 import time
+import weakref
 from collections import deque
-from collections.abc import Iterable, Mapping
-from typing import Protocol
+from collections.abc import Callable, Iterable, Mapping
 
 import httpx2
 import msgspec
 
+from fabric.errors import JobNotFound
 from fabric.protocol import routes, sse
+from fabric.protocol.apis import api_for
+from fabric.protocol.base import error_type
 from fabric.sdk import retries, wire
+from fabric.sdk.refusals import Refusal, RefusalReply
 from fabric.sdk.urls import gateway_urls
+from fabric.transport.connections import Io
 
 _NOT_SENT = (httpx2.ConnectError, httpx2.ConnectTimeout, httpx2.PoolTimeout)
 _BODY_HEADERS = ("content-type", "content-length", "content-encoding", "transfer-encoding")
-
-
-class Io(Protocol):
-    """One connection at a time, blocking or async."""
-
-    async def send(self, request: httpx2.Request) -> httpx2.Response: ...
-
-    async def receive(self) -> bytes:
-        """More of the last response's body, or nothing at its end."""
-
-    async def hang_up(self) -> None: ...
-
-    async def sleep(self, seconds: float) -> None: ...
 
 
 class GatewayRing:
@@ -58,17 +50,17 @@ class Exchange:
         detached = "X-Fabric-Detach" in request.headers or "respond-async" in request.headers.get(
             "Prefer", ""
         )
-        self.makes_job = (
-            request.method == "POST" and not detached and self._path.partition("?")[0] in routes.STANDARD
-        )
+        self._route = self._path.partition("?")[0]
+        self.makes_job = request.method == "POST" and not detached and self._route in routes.STANDARD
         self._timeouts: dict[str, float | None] = request.extensions.get("timeout", {})
         self._token, self._job = wire.new_token(), ""
-        self._attempt, self._offset = "", 0
+        self._attempt, self._offset, self._last = "", 0, b""
         self._backoff, self._failures = retries.Backoff(), 0
         self._response: httpx2.Response | None = None  # the open one
         self._headers = httpx2.Headers()
         self._decoder, self._frames = wire.FrameDecoder(), deque[wire.Frame]()
-        self._must_leave = self._ended = False
+        self._must_leave = self._ended = self._reading = False
+        self._stop_touching: Callable[[], object] = lambda: None
 
     async def respond(self, body: httpx2.SyncByteStream | httpx2.AsyncByteStream) -> httpx2.Response:
         """Waits for the first output, as a gateway does, so that an error before it has a true status."""
@@ -79,6 +71,7 @@ class Exchange:
             return frame
         if isinstance(frame, wire.Began):
             self._headers.update(frame.headers)
+            self._stop_touching = self._io.repeat(weakref.WeakMethod(self._keep_job), wire.HEARTBEAT_SECONDS)
             return httpx2.Response(frame.head.status, headers=self._headers, stream=body)
         await self._finish()
         if not (isinstance(frame, wire.Ended) and (failure := frame.failure)):
@@ -89,9 +82,12 @@ class Exchange:
     async def read(self) -> bytes:
         """More of the reply's body, or nothing at its end."""
         while not self._ended:
+            self._reading = True
             frame = await self._next()
+            self._reading = False
             if isinstance(frame, wire.Output):
                 self._attempt, self._offset = frame.attempt, self._offset + len(frame.data)
+                self._last = frame.data
                 return frame.data
             if isinstance(frame, wire.Ended):
                 await self._finish()
@@ -104,18 +100,37 @@ class Exchange:
     async def close(self) -> None:
         """Leaves the job, which cancels it unless it has ended."""
         self._ended = True
+        self._stop_touching()
         await self._hang_up()
         must_leave, self._must_leave = self._must_leave, False
-        leave = msgspec.json.encode([wire.CallerLeave(self._token, self._job or None)])
-        for _ in self._gateways.urls if must_leave else ():  # if none hears, `caller_grace` ends the job
+        if must_leave:  # if no gateway hears, `caller_grace` ends the job
+            leave = wire.CallerLeave(self._token, self._job or None)
+            await self._tell(wire.LEAVE, msgspec.json.encode([leave]))
+
+    async def _keep_job(self) -> None:
+        """A reader that is busy with earlier output cannot notice that its connection has gone."""
+        if not self._reading:
+            await self._touch()
+
+    async def _touch(self) -> bool:
+        """Tells Redis that the job still has its reader. False unless some gateway finds the job there."""
+        return await self._tell(f"{wire.JOBS}/{self._job}/touch")
+
+    async def _tell(self, path: str, content: bytes | None = None) -> bool:
+        """Posts to each gateway until one answers, on a connection of its own. True if that one accepts."""
+        io = self._io.another()
+        for _ in self._gateways.urls:
+            gateway = self._gateways.current
             with contextlib.suppress(httpx2.TransportError):
-                response = await self._send("POST", wire.LEAVE, {}, leave)
-                await self._io.receive()
+                response = await io.send(self._request_to(gateway, "POST", path, {}, content))
+                try:
+                    await io.receive()
+                finally:
+                    await io.hang_up()
                 if response.status_code < 500:
-                    return await self._hang_up()
-            await self._hang_up()
-            self._gateways.pass_over(self._gateway)
-        return None
+                    return response.is_success
+            self._gateways.pass_over(gateway)
+        return False
 
     async def _forward(self) -> httpx2.Response:
         """A request that is not resumed. After any failure, the client's own retry gets the next gateway."""
@@ -161,6 +176,8 @@ class Exchange:
                 elif isinstance(frame := self._frames.popleft(), wire.Opened):
                     self._job, self._failures = frame.job_id, 0
                     self._backoff.connected()
+                elif isinstance(frame, wire.Stalled):
+                    await self._move()
                 elif isinstance(frame, wire.Ended) and frame.is_outage:
                     raise httpx2.ReadError("The gateway is shutting down, or has lost Redis")
                 else:
@@ -170,11 +187,32 @@ class Exchange:
                 if self._ended or not await self._pause():
                     raise
         if self._job:
-            raise httpx2.ReadError(f"The answer cannot go on. The gateway said: {refusal.text:.500}")
+            return wire.Ended(None, self._failure(refusal))
         if not self._backoff.may_have_job:
             self._must_leave = False
         await self.close()
         return refusal
+
+    async def _move(self) -> None:
+        """Leaves a stalled gateway if another has the job, unless later frames have come."""
+        if not self._frames:
+            self._gateways.pass_over(self._gateway)
+            if await self._touch():
+                await self._hang_up()
+
+    def _failure(self, reply: httpx2.Response) -> wire.Failure:
+        """A gateway's refusal to go on with the job, as an error of the API that the client called."""
+        try:
+            refusal: Refusal = msgspec.json.decode(reply.content, type=RefusalReply).error
+        except msgspec.DecodeError:
+            raise httpx2.ReadError(f"The answer cannot go on: HTTP {reply.status_code}") from None
+        status = reply.status_code
+        if refusal.code == JobNotFound.code:
+            refusal, status = wire.JOB_GONE, 502
+        error = {"message": refusal.message, "type": error_type(status), "param": None, "code": refusal.code}
+        api, headers = api_for(self._route), {"Content-Type": "application/json", "X-Should-Retry": "false"}
+        body = msgspec.json.encode(api.error_body(error))
+        return wire.Failure(refusal, status, headers, body, api.error_event(error, self._last))
 
     async def _connect(self) -> httpx2.Response | None:
         """Asks for the job's frames. Returns the reply, read whole, if it is anything else."""
@@ -232,23 +270,22 @@ class Exchange:
     async def _send(
         self, method: str, path: str, more: Mapping[str, str], content: bytes | None = None
     ) -> httpx2.Response:
+        self._gateway = self._gateways.current
+        self._response = await self._io.send(self._request_to(self._gateway, method, path, more, content))
+        return self._response
+
+    def _request_to(
+        self, gateway: str, method: str, path: str, more: Mapping[str, str], content: bytes | None
+    ) -> httpx2.Request:
         headers = _without(self._request.headers, "host", *_BODY_HEADERS)
         headers.update(more)
         timeouts = {
             name: min(self._timeouts.get(name) or math.inf, retries.READ_TIMEOUT)
             for name in ("connect", "read", "write", "pool")
         }
-        self._gateway = self._gateways.current
-        self._response = await self._io.send(
-            httpx2.Request(
-                method,
-                self._gateway + path,
-                headers=headers,
-                content=content,
-                extensions={"timeout": timeouts},
-            )
+        return httpx2.Request(
+            method, gateway + path, headers=headers, content=content, extensions={"timeout": timeouts}
         )
-        return self._response
 
     async def _hang_up(self) -> None:
         self._frames.clear()

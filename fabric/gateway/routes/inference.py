@@ -166,7 +166,7 @@ class InferenceRoutes:
         if request.transport is None or request.transport.is_closing():
             raise ConnectionResetError
         caller = caller_id(request[GRANT], token)
-        return RemoteCaller(caller, await self._session.job_of(caller) if repeat else None)
+        return RemoteCaller(caller, await self._session.job_to_resume(caller) if repeat else None)
 
     async def _submit_detached(
         self,

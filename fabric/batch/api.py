@@ -9,6 +9,7 @@ import aiohttp
 from msgspec import Struct
 
 from fabric.errors import InvalidRequest
+from fabric.sdk import wire
 from fabric.sdk.gateways import Gateways, segment
 from fabric.sdk.window import patiently
 
@@ -60,6 +61,10 @@ class BatchApi:
     async def check(self) -> None:
         """Raises at once if no gateway answers, or if it refuses the key."""
         await self._gateways.call("GET", "/v1/batches", query={"limit": 1})
+
+    async def resolve(self, model: str | None, route: str) -> None:
+        """Raises unless this key's requests for the model would be accepted."""
+        await self._call("GET", wire.MODEL, query={"model": model, "route": route})
 
     async def upload(self, file: BinaryIO) -> str:
         """If a gateway's reply is lost, a spare copy may stay there until it expires."""

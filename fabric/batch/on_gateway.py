@@ -66,6 +66,20 @@ class GatewayBackend:
                     "Choose another --output, or pass --overwrite to cancel that batch"
                 )
         await self._api.check()
+        if not parts:
+            await self._check_models(source)
+
+    async def _check_models(self, source: BatchInput) -> None:
+        """As on Redis, a batch does not start if none of its lines could run."""
+        errors = []
+        for model, route in source.targets:
+            try:
+                return await self._api.resolve(model, route)
+            except (UnknownModel, InvalidRequest) as error:
+                errors.append(error)
+        if errors:
+            raise errors[0]
+        return None
 
     async def answer(self, source: BatchInput, output: BatchOutput) -> None:
         self._parts = pending.load(output.path)  # again, now that the output is locked

@@ -94,6 +94,7 @@ def command(
     Run it again after an interruption or an edit. The exit status counts the failed lines, up to 100.
     """
     import sqlite3
+    import tempfile
 
     from fabric import service
     from fabric.batch.output import BatchOutput
@@ -131,8 +132,9 @@ def command(
         from fabric.batch.api import BatchApi
         from fabric.batch.on_gateway import GatewayBackend
         from fabric.sdk.gateways import Gateways
+        from fabric.sdk.wire import requires_text
 
-        headers = {"X-Fabric-Requires": ",".join(options.requires)} if options.requires else {}
+        headers = {"X-Fabric-Requires": requires_text(options.requires)} if options.requires else {}
         if priority != PRIORITY:
             headers["X-Fabric-Priority"] = str(priority)
         if not all(map(str.isprintable, headers.values())):
@@ -153,7 +155,8 @@ def command(
             written = service.run(on_gateway(run, url) if url else on_redis(run))
             run.finish(written)
     except OSError as error:
-        raise InvalidRequest(f"{error.filename or 'Cannot write'}: {error.strerror}") from None
+        what = error.filename or f"Cannot write {arguments.output}, or a file in {tempfile.gettempdir()}"
+        raise InvalidRequest(f"{what}: {error.strerror}") from None
     except sqlite3.OperationalError as error:
         raise InvalidRequest(f"Cannot keep the requests in the temporary directory: {error}") from None
     except KeyboardInterrupt:

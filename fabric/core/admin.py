@@ -138,6 +138,8 @@ class Admin:
     @endpoint("PATCH", "/settings", schema=changes_to(ShardSettings))
     async def configure(self, query: ShardChoice, body: Settings) -> list[ShardInfo]:
         """Changes the settings that are named, in one shard or in all, and returns them all."""
+        defaults = asdict(ShardSettings())
+        body = {name: defaults.get(name) if value is None else value for name, value in body.items()}
         numbers = await self._session.shards() if query.shard is None else [query.shard]
         return [ShardInfo(shard=n, **asdict(await self._session.configure(n, **body))) for n in numbers]
 

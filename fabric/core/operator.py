@@ -49,6 +49,8 @@ class Operator:
                 old, new = getattr(before, section), getattr(after, section)
                 for name in sorted(old.keys() | new.keys()):
                     if old.get(name) != new.get(name):
+                        if name not in old:
+                            _check_fits_path(name)
                         changed[section, check_name(name)] = new.get(name)
                         entries.append(self._difference(KINDS[section], name, old.get(name), new.get(name)))
             if dry_run or not changed:
@@ -121,6 +123,7 @@ class Operator:
         return await self.note("forget", "model", model)
 
     async def create_key(self, key: ApiKey) -> str:
+        _check_fits_path(key.name, key.tenant)
         secret = await self._keys.create(key)
         await self._record([self._difference("key", key.name, None, key)])
         return secret
@@ -130,6 +133,8 @@ class Operator:
 
         if fixed := changes.keys() & {"name", "created"}:
             raise InvalidRequest(f"A key's `{fixed.pop()}` cannot be changed.")
+
+        _check_fits_path(changes.get("tenant"))
 
         def update(key: ApiKey) -> ApiKey:
             added = changes.get("defaults")
@@ -199,3 +204,8 @@ def _settings(entry: Struct | None) -> dict[str, Any]:
         for name, value in fields.items()
         if name not in ("name", "created") and value is not False and value not in (None, (), [], {})
     }
+
+
+def _check_fits_path(*names: object) -> None:
+    if "." in names or ".." in names:
+        raise InvalidRequest("A name cannot be `.` or `..`, since no URL of the admin API could hold it.")

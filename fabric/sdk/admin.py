@@ -9,7 +9,7 @@ import msgspec
 from fabric.core.admin import Admin
 from fabric.core.endpoints import ACCOUNT_PATH, ADMIN_PATH, Endpoint
 from fabric.errors import InvalidRequest
-from fabric.sdk.gateways import Gateways, segment
+from fabric.sdk.gateways import CONNECT_TIMEOUT, Gateways, Unanswered, segment
 
 
 def remote_admin(gateways: Gateways) -> Admin:
@@ -31,18 +31,31 @@ class _RemoteAdmin:
                 raise InvalidRequest(
                     "A name that is empty, `.` or `..` cannot be part of a URL. Use --redis."
                 )
-            return await self._gateways.call(
-                endpoint.method,
-                await self._prefix(endpoint) + endpoint.path.format_map(names),
-                query=msgspec.to_builtins(given.get("query")),
-                json=given.get("body"),
-                reply=endpoint.types["return"],
-            )
+            path = await self._prefix(endpoint) + endpoint.path.format_map(names)
+            try:
+                return await self._gateways.call(
+                    endpoint.method,
+                    path,
+                    query=msgspec.to_builtins(given.get("query")),
+                    json=given.get("body"),
+                    reply=endpoint.types["return"],
+                )
+            except Unanswered as error:
+                if endpoint.method == "GET":
+                    raise
+                raise Unanswered(
+                    f"{error}. It is not known whether the change took effect: see `fabric audit`."
+                ) from None
 
         return call
 
     async def _prefix(self, endpoint: Endpoint) -> str:
-        """A team's key gets its own tenant's jobs and usage."""
-        if endpoint.for_teams and self._is_admin is None:
-            self._is_admin = (await self._gateways.call("GET", ACCOUNT_PATH))["admin"]
+        """A team's key gets its own tenant's jobs and usage.
+
+        This quick question also passes over a frozen gateway, before a call that may be slow or unrepeatable.
+        """
+        if self._is_admin is None and (endpoint.for_teams or self._gateways.urls[1:]):
+            self._is_admin = (await self._gateways.call("GET", ACCOUNT_PATH, timeout=CONNECT_TIMEOUT))[
+                "admin"
+            ]
         return ACCOUNT_PATH if endpoint.for_teams and not self._is_admin else ADMIN_PATH

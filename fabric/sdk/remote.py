@@ -169,7 +169,7 @@ def _as_text(options: JobOptions) -> dict[str, str]:
     """Only the options that the caller chose, so that the key's defaults stand for the others."""
     given = options.given if isinstance(options, GivenOptions) else ()
     return {
-        name: ",".join(value) if isinstance(value, tuple) else str(value)
+        name: wire.requires_text(value) if isinstance(value, tuple) else str(value)
         for name, default in _DEFAULTS.items()
         if (value := getattr(options, name)) != default or name in given
     }

@@ -7,13 +7,14 @@ An empty frame is a heartbeat, and `Stalled` takes its place while the gateway i
 """
 
 import secrets
+from collections.abc import Sequence
 from typing import Annotated, TypeAlias
 
 import msgspec
 from msgspec import Meta, Struct
 
 from fabric.bus.batcher import MAX_ITEMS
-from fabric.errors import StreamInterrupted
+from fabric.errors import InvalidRequest, StreamInterrupted
 from fabric.jobs import Head, JobResult, Name
 from fabric.sdk.refusals import Refusal
 
@@ -33,6 +34,17 @@ TOKEN = "[0-9A-Za-z_-]{16,128}"
 
 def new_token() -> str:
     return secrets.token_hex(16)
+
+
+def requires_text(requires: Sequence[str]) -> str:
+    """With commas between them, as a gateway reads them."""
+    for name in requires:
+        if "," in name or name != name.strip():
+            raise InvalidRequest(
+                f"Over HTTP a capability has no comma, and no space at either end: {name!r:.80}. "
+                "Give each one separately."
+            )
+    return ",".join(requires)
 
 
 class ModelQuery(Struct, kw_only=True):

@@ -140,3 +140,28 @@ def test_a_flag_beats_a_variable_and_a_gateway_that_is_down_is_passed_over(rig, 
         ["keys", "--url", root.web.url, "list"],
     ):
         assert len(json.loads(root.cli(*words, "--json", FABRIC_URL=down).stdout)) == 2
+
+
+def test_a_change_passes_over_a_frozen_gateway_and_says_when_its_fate_is_unknown(rig):
+    key = run(rig, "keys", "create", "root", "--admin")
+    run(rig, "keys", "create", "ann")
+    frozen, gateway = rig.gateway(), rig.gateway()
+    frozen.freeze()
+    root = Remote(rig, gateway, key)
+    assert root.cli("keys", "rotate", "ann", FABRIC_URL=f"{frozen.url},{gateway.url}").returncode == 0
+    frozen.kill()
+    proxy = rig.proxy(gateway.port)
+    proxy.swallow_reply(b"/rotate")
+    lost = root.cli("keys", "rotate", "ann", FABRIC_URL=f"http://127.0.0.1:{proxy.port}")
+    assert lost.returncode == 1 and "not known whether the change took effect" in lost.stderr
+
+
+def test_no_new_name_is_a_dot_segment(rig, fleet):
+    root, _ = fleet
+    for arguments in [
+        ("keys", "create", ".."),
+        ("keys", "create", "bob", "--tenant", "."),
+    ]:
+        assert "cannot be `.` or `..`" in root.cli(*arguments).stderr
+    for arguments in [("tenants", "set", "..", "--weight", 2), ("models", "set", ".", "--to", "m")]:
+        assert "cannot be `.` or `..`" in rig.cli(*arguments).stderr

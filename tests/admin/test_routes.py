@@ -3,6 +3,7 @@
 import re
 from pathlib import Path
 
+import httpx2
 import jsonschema
 import openapi_spec_validator
 import pytest
@@ -143,3 +144,9 @@ def test_a_reply_is_shared_only_by_those_who_ask_for_that_and_may_see_it(rig):
     assert ann.get("/admin/v1/jobs", recent).status == 403
     root.post({"weight": 2}, path="/admin/v1/tenants/ann", method="PATCH")
     assert jobs(ann, recent) == {first, second}
+
+
+def test_null_puts_a_setting_back_to_its_default(rig):
+    run(rig, "configure", "--caller-grace", 5, "--history", 7)
+    reply = httpx2.patch(f"{rig.gateway().url}/admin/v1/settings", json={"caller_grace": None}, timeout=None)
+    assert [(shard["caller_grace"], shard["history"]) for shard in reply.json()] == [(30, 7)]

@@ -201,3 +201,9 @@ def test_a_line_that_fails_the_gateways_validation_is_named(rig, engine):
     write(rig.folder / "in.csv", ["a", "x" * 20_000, "b"])
     done = rig.cli(*RUN, "--url", gateway.url)
     assert (done.returncode, "The gateway refused '2'" in done.stderr) == (3, True), done.stderr
+
+
+def test_an_unknown_model_is_refused_before_anything_is_handed_over(rig, gateway):
+    done = rig.cli(*RUN, "--url", gateway.url, "--model", "other")
+    assert done.returncode == 1 and "No worker serves 'other'" in done.stderr
+    assert stored(gateway) == ([], []) and not list(rig.folder.glob("out.csv*"))

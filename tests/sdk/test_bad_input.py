@@ -140,3 +140,12 @@ def test_a_cursor_that_is_not_one(client):
 def test_errors_survive_pickling(error):
     copy = pickle.loads(pickle.dumps(error))
     assert (type(copy), str(copy), vars(copy)) == (type(error), str(error), vars(error))
+
+
+@pytest.mark.parametrize("name", ["a,b", " a"])
+def test_a_capability_that_http_would_change_is_refused(name):
+    with (
+        fabric.Client(f"http://127.0.0.1:{free_port()}") as client,
+        pytest.raises(fabric.InvalidRequest, match="comma"),
+    ):
+        client.generate("hi", requires=[name])

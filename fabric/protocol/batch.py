@@ -16,6 +16,7 @@ HAS_NUL = "has NUL bytes, as UTF-16 and binary files do. Save it as UTF-8 text"
 
 # What Python's splitlines() and some editors take for the end of a line, and lone surrogates.
 _UNSAFE = re.compile(r"[\x85\u2028\u2029\ud800-\udfff]")
+_LONE_SURROGATE = re.compile(r"\\u(?:d[89ab]\w\w(?!\\ud[c-f])|(?<!\\ud[89ab]\w\w\\u)d[c-f]\w\w)", re.I)
 
 
 class RequestLine(Struct, frozen=True):
@@ -58,6 +59,10 @@ def parse_object(line: str) -> Json | None:
     except UnicodeError:
         raise InvalidRequest("not UTF-8 text: save the file as UTF-8") from None
     except (msgspec.DecodeError, RecursionError) as error:
+        if lone := _LONE_SURROGATE.search(
+            line.replace("\\\\", "__")
+        ):  # an escaped backslash begins no escape
+            raise InvalidRequest(f"{lone[0]} is a lone surrogate, such as half an emoji") from None
         raise InvalidRequest(f"not one JSON object on one line ({error})") from None
     if not isinstance(value, dict):
         raise InvalidRequest("not a JSON object: write one {...} on each line, with no [ ] around them")
@@ -82,7 +87,7 @@ def parse_request(fields: Json) -> RequestLine:
         raise InvalidRequest(f"model must be a model's name, not {body['model']!r:.60}")
     if route == routes.CHAT and not isinstance(body.get("messages"), list):
         raise InvalidRequest('"body" needs a list of "messages"')
-    if body.get("stream") is True:
+    if body.get("stream"):
         body = {name: value for name, value in body.items() if name not in ("stream", "stream_options")}
     return RequestLine(custom_id, route, body)
 

@@ -82,7 +82,7 @@ def test_lines_may_be_longer_than_a_chunk_of_the_store(api):
 
 def test_a_line_need_not_name_the_only_model_and_is_never_streamed(api):
     lines = [request(0, model=None), request(1, stream=True, stream_options={"include_usage": True})]
-    assert_all_answered(api, start(api, lines), 2)
+    assert_all_answered(api, start(api, [*lines, request(2, stream=1), request(3, stream="true")]), 4)
 
 
 @pytest.mark.parametrize(
@@ -122,11 +122,24 @@ def test_bad_lines_are_named_and_nothing_runs(api, engine):
         (3, "duplicate_custom_id"),
         (4, "invalid_url"),
         (5, "model_not_found"),
-        *((line, "invalid_json_line") for line in (6, 7, 8)),
+        (6, "invalid_request"),
+        *((line, "invalid_json_line") for line in (7, 8)),
     ]
     assert "first on line 2" in batch.errors.data[0].message
     assert "UTF-8" in batch.errors.data[-1].message
     assert engine.stats().requests == 0
+
+
+def test_valid_json_that_is_no_request_is_not_called_invalid_json(api):
+    lines = [request(0) | {"method": "GET"}, request(1, messages=None), request(2) | {"custom_id": "x" * 513}]
+    assert [error.code for error in ended(api, start(api, lines)).errors.data] == ["invalid_request"] * 3
+
+
+def test_a_lone_surrogate_is_named(api):
+    lines = [request(n, text) for n, text in enumerate(["\ud83d", "😀\ude00 a", "\ud83d😀"])]
+    cut_short = jsonl([request(3, "😀 \\ud83d")])[:-3]
+    errors = ended(api, start(api, jsonl(lines) + cut_short)).errors.data
+    assert ["lone surrogate" in error.message for error in errors] == [True, True, True, False]
 
 
 def test_a_file_that_is_no_batch_gets_few_errors_that_name_the_cause(folder, engine):

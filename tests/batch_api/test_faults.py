@@ -3,9 +3,11 @@
 import shutil
 
 import obstore
+import openai
 import pytest
 
 from fabric.bus.schema.files import Progress
+from fabric.gateway.batches.outage import FAILURES_IN_A_ROW
 from tests.batch_api.users import (
     Store,
     assert_all_answered,
@@ -19,12 +21,14 @@ from tests.batch_api.users import (
     results,
     rewrite,
     start,
+    upload,
     waiting,
 )
 from tests.support import until
 from tests.support.servers import AOF, RedisServer
 
 WINDOW = 8
+ONE_ATTEMPT = {"X-Fabric-Max-Attempts": "1"}
 LAST = request(99, "wait 99", model="slow")
 
 
@@ -179,6 +183,28 @@ def test_it_waits_while_its_folder_is_not_the_one_that_it_was(rig, folder):
     assert_all_answered(folder.gateway().api, batch, 100)
 
 
+@pytest.mark.parametrize("meanwhile", ["absent", "empty", "another store"])
+def test_nothing_is_written_while_its_folder_is_away(rig, folder, meanwhile):
+    engine, api = serve(rig), folder.gateway().api
+    batch = stalled(api, engine)
+    moved = folder.folder.rename(rig.folder / "unmounted")
+    if meanwhile != "absent":
+        folder.folder.mkdir()
+    if meanwhile == "another store":
+        (folder.folder / "store-id").write_text("another")
+    before = list(rig.folder.glob("files/**/*")), folder.folder.exists()
+    engine.release()
+    waiting(api, batch, "is missing, or is not the one")
+    for call in (lambda: upload(api, b"x"), lambda: api.files.content(batch.input_file_id)):
+        with pytest.raises(openai.InternalServerError, match=r"503.*restart the gateway"):
+            call()
+    assert (list(rig.folder.glob("files/**/*")), folder.folder.exists()) == before
+    shutil.rmtree(folder.folder, ignore_errors=True)
+    moved.rename(folder.folder)
+    assert_all_answered(api, batch, 100)
+    assert engine.stats().requests == 100
+
+
 @pytest.mark.parametrize("lost", ["input", "output"])
 def test_it_fails_and_names_the_cause_if_its_bytes_are_gone(rig, folder, lost):
     engine, gateway = serve(rig), folder.gateway()
@@ -192,6 +218,7 @@ def test_it_fails_and_names_the_cause_if_its_bytes_are_gone(rig, folder, lost):
     assert (batch.status, [error.code for error in batch.errors.data]) == ("failed", ["file_lost"])
     kept = api.files.content(batch.output_file_id).text.splitlines() if batch.output_file_id else []
     assert len(kept) == (30 if lost == "input" else 0)
+    until(lambda: not any(model.queued or model.running for model in rig.fleet().models))
 
 
 @pytest.mark.standalone
@@ -230,3 +257,41 @@ def test_its_jobs_outlast_its_gateway_whatever_their_options_say(rig, folder):
     rewrite(rig, batch.id, lease_until=0)
     assert_all_answered(folder.gateway().api, batch, 100)
     assert engine.stats().requests == 100
+
+
+@pytest.mark.parametrize("status", [503, 429])
+def test_an_outage_of_the_engines_costs_few_lines(rig, folder, status):
+    engine, api = serve(rig), folder.gateway().api
+    engine.inject("status", status=status, times=None)
+    batch = start(api.with_options(default_headers=ONE_ATTEMPT), requests(200))
+    waiting(api, batch, f"in a row, the last with status {status}")
+    until(lambda: engine.stats().requests >= WINDOW + FAILURES_IN_A_ROW + 2)
+    engine.clear()
+    batch = ended(api, batch)
+    output, errors = results(api, batch)
+    assert (batch.status, len(output) + len(errors)) == ("completed", 200)
+    assert len(errors) < FAILURES_IN_A_ROW
+
+
+def test_a_line_that_fails_alone_and_lines_that_are_refused_run_once(rig, folder):
+    engine, api = serve(rig), folder.gateway().api.with_options(default_headers=ONE_ATTEMPT)
+    engine.inject("status", status=500, when="break", times=None)
+    engine.inject("status", status=400, when="refuse", times=None)
+    lines = [*requests(20), *(request(n, "refuse") for n in range(20, 40)), request(40, "break")]
+    output, errors = results(api, ended(api, start(api, lines)))
+    assert (len(output), errors["r40"]["response"]["status_code"], engine.stats().requests) == (20, 500, 41)
+
+
+def test_a_batch_whose_every_line_fails_ends_within_its_window(rig, folder):
+    engine, gateway = serve(rig), folder.gateway()
+    api = gateway.api.with_options(default_headers=ONE_ATTEMPT)
+    engine.inject("status", status=500, times=None)
+    batch = waiting(api, start(api, requests(30)), "in a row")
+    gateway.terminate()
+    gateway.wait()
+    # A window of 4 s, all of it still far ahead.
+    rewrite(rig, batch.id, created=rewrite(rig, batch.id).expires - 4)
+    api = folder.gateway().api
+    batch = ended(api, batch)
+    _, errors = results(api, batch)
+    assert (batch.status, len(errors), codes(errors)) == ("completed", 30, {"engine_error"})

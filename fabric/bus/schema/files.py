@@ -98,6 +98,8 @@ class BatchRecord(StoredRecord, frozen=True, kw_only=True, tag="batch"):
 
     total: int = 0
     """Its requests. 0 until the input has been validated."""
+    last_line: int = 0
+    """The number of its last request's line, by which its jobs can be found without the input."""
     models: dict[str, str] = {}
     """The full name of each model that the lines name. Those that name none are under the empty string."""
     progress: Progress = Progress()

@@ -1,6 +1,7 @@
 """Keeps a window of a batch's requests in flight, and saves their results."""
 
 import asyncio
+import collections
 import contextlib
 from collections.abc import Callable
 from typing import NoReturn
@@ -18,6 +19,7 @@ from fabric.gateway.batches import lines
 from fabric.gateway.batches.jobs import BatchJobs
 from fabric.gateway.batches.lease import Lease
 from fabric.gateway.batches.lines import Span
+from fabric.gateway.batches.outage import MAX_TRIES, Outage
 from fabric.gateway.batches.parts import Answer, PartWriter
 from fabric.gateway.batches.snapshot import SharedSnapshot
 from fabric.gateway.errors import Forbidden, RateLimited, public_message
@@ -55,6 +57,8 @@ class Execution:
         self._save_due = asyncio.Event()
         self._retrying = asyncio.Lock()
         self._stopping = False
+        self._outage = Outage(lease)
+        self._set_aside = collections.deque[tuple[Span, int]]()  # lines that an outage failed, and how often
 
     async def run(self) -> None:
         """Returns once every request has a result, or the batch's `ending` is set. It cancels no job."""
@@ -79,13 +83,33 @@ class Execution:
 
     async def _feed(self) -> None:
         async for span, line in self._parts.remaining():
-            await self._until(self._has_room)
-            await self._window.room()
-            self._parts.begin(span)
-            self._in_flight += 1
-            self._hold(span, 1)
-            self._window.start(self._run_request(span, line))
+            await self._start(span, line, tries=1)
+            # New lines probe an outage, since those that have failed may be at fault themselves.
+            while len(self._set_aside) > (MAX_WINDOW if self._outage.ongoing else 0):
+                await self._start_again()
+        while self._in_flight or self._set_aside:
+            await self._until(lambda: bool(self._set_aside) or not self._in_flight)
+            if self._set_aside:
+                await self._start_again()
         await self._window.drain()
+
+    async def _start(self, span: Span, line: RequestLine, tries: int) -> None:
+        await self._until(self._has_room)
+        await self._window.room()
+        await self._outage.pace()
+        self._parts.begin(span)
+        self._in_flight += 1
+        self._hold(span, 1)
+        self._window.start(self._run_request(span, line, tries))
+
+    async def _start_again(self) -> None:
+        span, tries = self._set_aside.popleft()
+        await self._start(span, await self._read_again(span), tries + 1)
+
+    async def _read_again(self, span: Span) -> RequestLine:
+        again = lines.read_requests(self._files.store, self._lease.batch.input, [span])
+        [line] = [request async for _, request in again]
+        return line
 
     def _has_room(self) -> bool:
         # Half of a limit on jobs is left for the interactive requests of the same key or tenant.
@@ -102,7 +126,7 @@ class Execution:
         """A quarter of a window, since a job stays in Redis until its line is saved."""
         return max(_MIN_PART, min(self._window.size, MAX_WINDOW) // 4)
 
-    async def _run_request(self, span: Span, line: RequestLine) -> None:
+    async def _run_request(self, span: Span, line: RequestLine, tries: int) -> None:
         custom_id, drops = line.custom_id, 0
         try:
             while True:
@@ -115,12 +139,14 @@ class Execution:
                 # Redis drops an answer that passes a limit on bytes, perhaps for the batch's own other jobs.
                 if isinstance(result, StreamInterrupted) and (drops := drops + 1) < _MAX_DROPS:
                     await self._jobs.forget([str(job)])
+                elif result and await self._outage.explains(result) and tries < MAX_TRIES:
+                    await self._jobs.forget([str(job)])
+                    return self._set_aside.append((span, tries))
                 elif result:
                     return self._finish(span, custom_id, result)
                 await asyncio.sleep(_MAX_BACKOFF / 4)
                 async with self._retrying:  # if Redis has lost the whole window, not all is read at once
-                    again = lines.read_requests(self._files.store, self._lease.batch.input, [span])
-                    [line] = [request async for _, request in again]
+                    line = await self._read_again(span)
                 self._hold(span, 1)
         finally:
             self._in_flight -= 1

@@ -70,12 +70,13 @@ class BatchRun:
                     await self._validate()
             if self._lease.batch.started and not self._lease.batch.finalizing:
                 await self._run_requests()
-        except* FileLost as lost:
-            await self._give_up(lost)
+        except* FileLost:
+            await self._give_up()
+            await self._stop_all()
         try:
             await self._finalize()
-        except* FileLost as lost:
-            await self._give_up(lost)
+        except* FileLost:
+            await self._give_up()
             await self._end()
 
     async def _validate(self) -> None:
@@ -87,7 +88,8 @@ class BatchRun:
         def start(batch: BatchRecord, now: float) -> BatchRecord:
             if batch.ending:
                 return batch
-            return replace(batch, started=now, total=validation.total, models=validation.models)
+            total, last_line = validation.total, validation.last_line
+            return replace(batch, started=now, total=total, last_line=last_line, models=validation.models)
 
         return await self._lease.update(start)
 
@@ -124,6 +126,13 @@ class BatchRun:
                 parts.end(span, custom_id, answers.get(span.number, not_run))
             if parts.unsaved_bytes >= CHUNK:
                 await self._jobs.forget(await parts.save())
+
+    async def _stop_all(self) -> None:
+        """Cancels the job of any line, since with its bytes gone nothing says which are in flight."""
+        numbers = range(1, self._lease.batch.last_line + 1)
+        for start in range(0, len(numbers), _GROUP):
+            answers = await self._jobs.stop(numbers[start : start + _GROUP])
+            await self._jobs.forget([answer.job_id for answer in answers.values()])
 
     async def _finalize(self) -> None:
         """Joins the parts into the output file and the error file, which appear in one step with the end."""
@@ -162,10 +171,7 @@ class BatchRun:
         with contextlib.suppress(FabricError):  # its own next check finds that out
             await self._files.index.update(FileRecord, self._lease.batch.input_file, purge_if_deleted)
 
-    async def _give_up(self, lost: ExceptionGroup[FileLost]) -> None:
-        """Fails the batch, unless it is this gateway that has lost sight of the store."""
-        if await self._files.store.identify() != self._lease.batch.store:
-            raise lost
+    async def _give_up(self) -> None:
         error = BatchError(
             FileLost.code, "The batch's input or output is damaged in the file store (--files)"
         )

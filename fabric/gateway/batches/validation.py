@@ -26,7 +26,7 @@ _ENDS_IN_CR = "the lines end in CR alone: save the file with LF or CRLF"
 class Validation:
     def __init__(self, lease: Lease, resolve: Callable[[RequestLine], Awaitable[str]]) -> None:
         """`resolve` gives the full name of a line's model, or raises if the batch may not use it."""
-        self.total = 0
+        self.total = self.last_line = 0
         self.models: dict[str, str] = {}
         self.errors: list[BatchError] = []
         self._lease, self._batch, self._resolve = lease, lease.batch, resolve
@@ -53,13 +53,16 @@ class Validation:
         try:
             if (fields := parse_object(text.decode(errors="surrogateescape"))) is None:
                 return None
-            line = parse_request(fields)
         except InvalidRequest as error:
             cause = _ENDS_IN_CR if b"}\r{" in text else str(error)
             return self._note("invalid_json_line", cause, number)
+        try:
+            line = parse_request(fields)
+        except InvalidRequest as error:
+            return self._note(error.code, str(error), number)
         if text.count(b"[") + text.count(b"{") > MAX_DEPTH and _depth(fields) > MAX_DEPTH:
             return self._note("invalid_json_line", f"nested over {MAX_DEPTH} levels deep", number)
-        self.total += 1
+        self.total, self.last_line = self.total + 1, number
         if (first := self._ids.setdefault(str(line.custom_id), number)) != number:
             message = f"duplicate custom_id {line.custom_id!r:.80}, first on line {first}"
             self._note("duplicate_custom_id", message, number, "custom_id")

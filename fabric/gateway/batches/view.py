@@ -13,7 +13,7 @@ Status = Literal[
 _UNCLAIMED_AFTER = 5.0
 _UNCLAIMED = (
     "No gateway is running it. Those that have its input in their file store (--files) are down, "
-    "or busy with other batches"
+    "cannot use that store, or are busy with other batches"
 )
 
 

@@ -45,6 +45,10 @@ class StoreUnavailable(GatewayError):
     status, code = 503, "file_store_unavailable"
 
 
+class StoreReplaced(StoreUnavailable):
+    """The store's id is gone or is another, as under a mount that has dropped."""
+
+
 class FileLost(GatewayError):
     status, code = 410, "file_lost"
 
@@ -80,23 +84,27 @@ def _day(time: float) -> str:
 
 
 class FileStore:
-    """Its calls run in threads of its own, so a store that hangs holds up nothing else."""
+    """Its calls run in threads of its own, so a store that hangs holds up nothing else.
+
+    It keeps to the first id that it sees. While the store has another or none, it is unavailable.
+    """
 
     def __init__(self, url: str) -> None:
         self.url = url
+        self._id: str | None = None
         self._objects: ObjectStore | None = None
         self._threads = ThreadPoolExecutor(_THREADS, "files")
         self._log = RateLimitedLog(logging.getLogger("fabric.gateway"), interval=600)
 
     async def identify(self) -> str:
-        """The store's id, read afresh. A store that has none is given one."""
+        """The store's id, checked afresh. If the store has none at first, it is given one."""
         return await self._call(self._identify)
 
     async def put(self, path: str, data: bytes) -> None:
         await self._call(self._put, path, data)
 
     async def get(self, path: str) -> bytes:
-        return await self._call(self._get, path)
+        return await self._call(self._read, path)
 
     async def read(self, blob: Blob, start: int = 0, end: int | None = None) -> AsyncIterator[bytes]:
         """A file's bytes, or a range of them, a chunk at a time."""
@@ -104,13 +112,14 @@ class FileStore:
         while start < end:
             number, offset = divmod(start, CHUNK)
             length = min(CHUNK - offset, end - start)
-            data = await self._call(self._get, chunk_path(blob.folder, number), (offset, offset + length))
+            data = await self._call(self._read, chunk_path(blob.folder, number), (offset, offset + length))
             if len(data) < length:
                 raise FileLost("A part of this file has been cut short in the file store (--files)")
             yield data
             start += length
 
     async def delete(self, folder: str) -> None:
+        await self.identify()
         await self._call(self._delete, folder)
 
     async def delete_outdated(self, now: float) -> None:
@@ -125,6 +134,9 @@ class FileStore:
     async def _call(self, function: Callable[..., T], *args: object) -> T:
         try:
             return await asyncio.get_running_loop().run_in_executor(self._threads, function, *args)
+        except StoreReplaced as error:
+            self._log.error("Cannot use the file store %s. %s", self.url, error)
+            raise
         except (BaseError, OSError) as error:
             # Only the log says where the store is.
             cause = str(error).partition("\n")[0]
@@ -134,17 +146,38 @@ class FileStore:
             ) from None
 
     def _identify(self) -> str:
+        if self._id is None:
+            self._id = self._read_id() or self._make_id()
+        if self._read_id() != self._id:
+            raise StoreReplaced(
+                "The gateway's file store (--files) is missing, or is not the one that it had. "
+                "Bring it back, or restart the gateway to adopt an emptied or new store"
+            )
+        return self._id
+
+    def _read_id(self) -> str | None:
         with contextlib.suppress(FileLost):
             return self._get(_MARKER).decode(errors="replace").strip()
-        self._objects = None  # so that a folder that was deleted is made again
+        return None
+
+    def _make_id(self) -> str:
         with contextlib.suppress(AlreadyExistsError):  # another gateway was quicker
             obstore.put(self._open(), _MARKER, secrets.token_hex(8).encode(), mode="create")
         self._sync(_MARKER)
         return self._get(_MARKER).decode()
 
     def _put(self, path: str, data: bytes) -> None:
+        self._identify()  # or the write would make a missing folder again
         obstore.put(self._open(), path, data, use_multipart=False)
-        self._sync(path)
+        self._identify()
+        self._sync(path)  # last, since it fails if the folder was away for just the write
+
+    def _read(self, path: str, span: tuple[int, int] | None = None) -> bytes:
+        """An object is lost only if it is still missing once the store is known to be there."""
+        with contextlib.suppress(FileLost):
+            return self._get(path, span)
+        self._identify()
+        return self._get(path, span)
 
     def _get(self, path: str, span: tuple[int, int] | None = None) -> bytes:
         try:

@@ -99,7 +99,7 @@ $(LOWEST)/.installed: pyproject.toml | $(BIN)/python
 	$(LOWEST)/bin/uv pip compile pyproject.toml --python $(LOWEST) --resolution lowest-direct --no-deps \
 		--quiet --output-file $(LOWEST)/pins.txt
 	$(LOWEST)/bin/uv pip install --python $(LOWEST) --quiet --compile-bytecode --constraint $(LOWEST)/pins.txt \
-		--editable . anthropic hypothesis openai psutil pytest pytest-timeout pytest-xdist trustme
+		--editable . anthropic hypothesis openai pandas psutil pyarrow pytest pytest-timeout pytest-xdist trustme
 	@touch $@
 
 $(BIN)/python:

@@ -34,9 +34,21 @@ def test_a_batch_shows_its_progress_and_is_cancelled(site, tab):
     expect(tab.rows("Batches")).to_contain_text(["3 of 4"])
     tab.act_on("long.jsonl", "Cancel")
     tab.confirm("Cancel batch")
-    expect(tab.rows("Batches")).to_contain_text(["Cancelled"])
+    expect(tab.rows("Batches")).to_contain_text(["Cancelled3 of 4, 1 not answered"])
+    expect(tab.rows("Batches").locator(".bar-track span")).to_have_attribute("style", "width: 75%;")
     tab.press("long.jsonl")
     assert len(tab.download(tab.button("Download results").click).splitlines()) == 3
+
+
+def test_a_batch_whose_requests_failed_does_not_look_like_a_success(site, tab):
+    site.worker("a").engine.inject("status", status=400, times=None, when="Bad")
+    bad = batch_file(1).replace(b"r0", b"bad").replace(b"Hello", b"Bad")
+    tab.open("/batches")
+    upload_batch(tab, "all.jsonl", bad)
+    upload_batch(tab, "some.jsonl", batch_file(2) + b"\n" + bad)
+    expect(tab.rows("Batches", "all.jsonl")).to_contain_text("All failed0 of 1, 1 failed")
+    expect(tab.rows("Batches", "some.jsonl")).to_contain_text("Completed with errors2 of 3, 1 failed")
+    expect(tab.rows("Batches").locator(".badge.good")).to_have_count(0)
 
 
 def test_a_bad_file_names_its_line(site, tab):

@@ -1,5 +1,9 @@
+import re
+
 import pytest
 from playwright.sync_api import expect
+
+from tests.support.servers import AOF, RedisServer
 
 pytestmark = pytest.mark.slow
 
@@ -68,6 +72,55 @@ def test_a_drain_is_confirmed_first_and_can_be_undone(site, tab):
 
     tab.go("Audit log")
     expect(tab.rows("Audit log", "worker a")).to_have_count(2)
+
+
+def test_draining_the_last_ready_worker_of_a_model_is_warned_of(site, tab):
+    site.worker("a"), site.worker("b", models=["m", "n"])
+    tab.open("/fleet")
+    expect(tab.rows("Workers", "Ready")).to_have_count(2)
+    tab.press("Drain b")
+    expect(tab.dialog.locator(".notice")).to_contain_text(re.compile("last ready worker.* for n$"))
+    tab.press("Go back")
+
+    tab.press("Drain a")
+    expect(tab.dialog).not_to_contain_text("last ready worker")
+    site.call("PUT", "/admin/v1/workers/b/drain")
+    expect(tab.dialog.locator(".notice")).to_contain_text(re.compile("last ready worker.* for m$"))
+
+
+@pytest.fixture
+def with_aof(rig):
+    """Or else the fleet would always have a warning. It must come before `site`."""
+    rig.use(RedisServer, *AOF)
+
+
+@pytest.mark.standalone
+def test_all_is_not_well_while_many_requests_fail(with_aof, site, tab):
+    engine = site.worker("a").engine
+    site.finished()
+    tab.open("/fleet")
+    expect(tab.text("All is well")).to_be_visible()
+    engine.inject("status", status=400, times=None, when="Hello")
+    for _ in range(3):
+        site.finished()
+    expect(tab.text("3 of 4 requests failed in the last minute")).to_be_visible()
+    expect(tab.text("All is well")).to_have_count(0)
+    assert tab.accessibility_violations() == []
+    tab.text("See the failed requests").click()
+    expect(tab.rows("Requests")).to_contain_text(["Failed"] * 3)
+    expect(tab.rows("Requests")).to_have_count(3)
+
+
+def test_the_notice_of_old_figures_leaves_the_whole_chat_in_the_window(site, tab):
+    site.worker("a")
+    tab.allow_failures("net::")
+    tab.page.clock.install()
+    tab.open("/playground")
+    expect(tab.field("Message")).to_be_visible()
+    site.gateway.kill()
+    tab.page.clock.fast_forward(60_000)
+    expect(tab.text("These figures are old")).to_be_visible()
+    expect(tab.page.get_by_role("region", name="Chat", exact=True)).to_be_in_viewport(ratio=1)
 
 
 def test_the_address_holds_the_filter_and_the_open_worker(site, tab):

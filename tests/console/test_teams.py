@@ -68,6 +68,9 @@ def test_a_key_is_made_changed_rotated_and_revoked(site, tab):
     tab.field("Name").fill("other")
     tab.field("Tenant").fill("search")
     tab.field("Tokens a day").fill("5000")
+    tab.field("Expires").fill("2020-01-02T03:04")
+    tab.press("Create key")
+    expect(tab.dialog.get_by_role("alert")).to_contain_text("in the past")
     tab.field("Expires").fill("2099-01-02T03:04")
     tab.dialog.get_by_text("More limits").click()
     tab.field("Allowed models").fill("m\n\n a,b ")
@@ -75,7 +78,7 @@ def test_a_key_is_made_changed_rotated_and_revoked(site, tab):
     tab.allow_failures(400)
     tab.press("Create key")
     expect(tab.dialog.get_by_role("alert")).to_contain_text("There is a key named 'other'")
-    tab.field("Name").fill("bot")
+    tab.field("Name").fill(" bot ")
     tab.confirm("Create key")
     secret = take_secret(tab)
     made = site.call("GET", "/v1/account", key=secret)["key"]
@@ -99,9 +102,77 @@ def test_a_key_is_made_changed_rotated_and_revoked(site, tab):
     tab.until(lambda: works(site, new_secret) and not works(site, secret))
 
     tab.act_on("bot", "Revoke")
-    tab.confirm("Revoke")
+    expect(tab.dialog).to_contain_text("Its unfinished batches fail")
+    tab.button("Revoke").press("Enter")
+    expect(tab.page.get_by_role("region", name="Keys table")).to_be_focused()
     expect(tab.rows("Keys", "bot")).to_have_count(0)
     tab.until(lambda: not works(site, new_secret))
+
+
+def test_editing_a_key_keeps_what_someone_else_has_changed(site, tab):
+    site.key("bot", admin=True, tokens_per_day=900, defaults={"timeout": "60", "priority": "1"})
+    tab.open("/keys", site.admin_key)
+    tab.act_on("bot", "Edit")
+    theirs = {"admin": False, "tokens_per_day": None, "defaults": {"timeout": "30"}}
+    site.admin("PATCH", "keys", "bot", theirs)
+    tab.field("Tokens a month").fill("7000")
+    tab.dialog.get_by_text("More limits").click()
+    tab.field("Default job options").fill("timeout=60")
+    tab.press("Save")
+    expect(tab.dialog.get_by_role("alert")).to_contain_text("To remove a default")
+    tab.field("Default job options").fill("timeout=60\npriority=2")
+    tab.confirm("Save")
+    key = site.admin("GET", "keys")[0]
+    assert key == key | theirs | {"tokens_per_month": 7000, "defaults": {"timeout": "30", "priority": "2"}}
+
+
+def test_editing_a_tenant_or_a_price_keeps_what_someone_else_has_changed(site, tab):
+    site.worker("a")
+    site.admin("PATCH", "tenants", "acme", {"tokens_per_day": 900})
+    site.admin("PATCH", "prices", "m", {"input": 1})
+    tab.open("/tenants")
+    tab.act_on("acme", "Edit limits")
+    site.admin("PATCH", "tenants", "acme", {"tokens_per_day": None, "max_jobs": 3})
+    tab.field("Weight").fill("5")
+    tab.confirm("Save")
+    assert site.admin("GET", "config")["tenants"] == {"acme": {"weight": 5, "max_jobs": 3}}
+
+    tab.go("Models")
+    tab.act_on("m", "Set prices")
+    site.admin("PATCH", "prices", "m", {"output": 2})
+    tab.field("Input").fill("")
+    tab.confirm("Save")
+    assert site.admin("GET", "config")["prices"] == {"m": {"output": 2}}
+
+    expect(tab.rows("Served models")).to_contain_text(["2.00"])
+    tab.act_on("m", "Set prices")
+    tab.field("Input").fill("")
+    tab.field("Output").fill("")
+    tab.confirm("Save")
+    assert not site.admin("GET", "config").get("prices")
+
+
+def test_a_model_name_is_edited_as_it_is_now(site, tab):
+    site.worker("a", models=["m", "n"])
+    site.admin("PUT", "models", "chat", {"to": {"m": 1}})
+    tab.open("/models")
+    expect(tab.rows("Model names")).to_have_count(1)
+    site.admin("PUT", "models", "chat", {"to": {"n": 1}})
+    tab.act_on("chat", "Edit")
+    tab.field("Weight 1").fill("2")
+    tab.confirm("Save")
+    assert site.admin("GET", "config")["models"] == {"chat": {"to": {"n": 2}}}
+
+
+def test_a_tenant_links_to_its_own_keys_alone(site, tab):
+    for name, tenant in {"a": "t1", "b": "t1", "c": "t10", "t1-old": "t2"}.items():
+        site.key(name, tenant=tenant)
+    tab.open("/tenants", site.admin_key)
+    tab.page.get_by_role("link", name="2 keys").click()
+    expect(tab.rows("Keys").locator("th")).to_have_text(["a", "b"])
+    expect(tab.page.get_by_role("heading", level=2)).to_have_text("2 of 5 keys")
+    tab.press("Show all tenants")
+    expect(tab.page.get_by_role("heading", level=2)).to_have_text("5 keys")
 
 
 def test_a_long_table_is_paged_sorted_and_filtered(site, tab):
@@ -189,6 +260,8 @@ def test_usage_is_grouped_priced_and_exported(site, tab):
     tab.field("Tenant").fill("support")
     tab.field("Tenant").press("Enter")
     expect(tab.text("No usage in these days")).to_be_visible()
+    tab.open("/usage?since=2025-02-02&until=2025-02-01")
+    expect(tab.text("From is after To")).to_be_visible()
 
 
 def test_a_teams_key_opens_its_own_usage_and_nothing_else(site, tab):

@@ -2,6 +2,7 @@ import { Compass } from "lucide-react";
 import { Suspense, useEffect, useRef } from "react";
 import { Link, Redirect, Route, Switch, useLocation } from "wouter";
 import { useAccount } from "../api/account";
+import { keepFocusIn } from "../lib/focus";
 import { JobScreen } from "../screens/requests/JobScreen";
 import { Button } from "../ui/Button";
 import { Page } from "../ui/Page";
@@ -15,6 +16,7 @@ export function Shell() {
   const screens = SCREENS.filter((screen) => admin || screen.forTeams);
   const [path] = useLocation();
   const main = useRef<HTMLElement>(null);
+  useEffect(() => keepFocusIn(main.current as HTMLElement), []);
 
   // As after loading a new page, a keyboard and a screen reader start at the top of the new screen.
   const shownPath = useRef(path);

@@ -17,11 +17,20 @@ function oldestFailed() {
     .sort((a, b) => a.dataUpdatedAt - b.dataUpdatedAt)[0];
 }
 
+/** Tells the styles its height, so that a screen which fills the window can make room. */
+function shareHeight(banner: HTMLDivElement) {
+  const observer = new ResizeObserver(() =>
+    banner.parentElement?.style.setProperty("--staleness-height", `${banner.offsetHeight}px`),
+  );
+  observer.observe(banner);
+  return () => observer.disconnect();
+}
+
 /** Says so when the figures on the screen are old. */
 export function Staleness() {
   const stale = useSyncExternalStore(subscribe, oldestFailed);
   return (
-    <div className="staleness" role="status" aria-label="Connection">
+    <div ref={shareHeight} className="staleness" role="status" aria-label="Connection">
       {stale && (
         <Notice
           tone="warn"

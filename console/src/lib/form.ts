@@ -15,3 +15,11 @@ export function linesOf(form: FormData, name: string): string[] {
     .map((item) => item.trim())
     .filter(Boolean);
 }
+
+/** The fields that the user changed. An edit sends no others, which someone else may have changed meanwhile. */
+export function changes<T extends object>(before: T, after: T): Partial<T> {
+  const changed = Object.entries(after).filter(
+    ([name, value]) => JSON.stringify(value) !== JSON.stringify(before[name as keyof T]),
+  );
+  return Object.fromEntries(changed) as Partial<T>;
+}

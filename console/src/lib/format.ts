@@ -44,6 +44,11 @@ export function plural(number: number, one: string, many = `${one}s`): string {
   return `${count(number)} ${number === 1 ? one : many}`;
 }
 
+/** Such as "3 of 10 keys", or "10 keys" if that is all of them. */
+export function someOf(some: number, all: number, one: string): string {
+  return some === all ? plural(all, one) : `${count(some)} of ${plural(all, one)}`;
+}
+
 /** Spells out control and format characters, which could hide or reorder the text around them. */
 export function visible(text: string): string {
   return text.replace(/[\p{Cc}\p{Cf}\p{Zl}\p{Zp}]/gu, (character) => {

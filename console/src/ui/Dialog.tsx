@@ -3,7 +3,7 @@
 import { Dialog as Base } from "@base-ui/react/dialog";
 import { useMutation } from "@tanstack/react-query";
 import { X } from "lucide-react";
-import { type ReactNode, useState } from "react";
+import { type ReactNode, useRef, useState } from "react";
 import { Button } from "./Button";
 import { Name } from "./Name";
 import { Notice } from "./Status";
@@ -44,7 +44,8 @@ interface FormProps<T> extends Omit<Props, "children" | "role" | "sticky"> {
   action: string;
   /** Makes it a confirmation, whose focus starts on the harmless button. */
   harmful?: boolean;
-  submit: (form: FormData) => Promise<T>;
+  /** `initial` is what the form held when it opened. */
+  submit: (form: FormData, initial: FormData) => Promise<T>;
   /** Called after `onClose`. */
   onDone?: (result: T) => void;
   children?: ReactNode;
@@ -52,8 +53,9 @@ interface FormProps<T> extends Omit<Props, "children" | "role" | "sticky"> {
 
 /** Stays open, with all that was typed, until the gateway has accepted it. */
 export function FormDialog<T>({ action, harmful, submit, onDone, children, ...dialog }: FormProps<T>) {
+  const initial = useRef<FormData>(null);
   const mutation = useMutation({
-    mutationFn: submit,
+    mutationFn: (form: FormData) => submit(form, initial.current as FormData),
     onSuccess(result) {
       dialog.onClose();
       onDone?.(result);
@@ -62,6 +64,9 @@ export function FormDialog<T>({ action, harmful, submit, onDone, children, ...di
   return (
     <Dialog {...dialog} sticky role={harmful ? "alertdialog" : "dialog"}>
       <form
+        ref={(form) => {
+          if (form) initial.current ??= new FormData(form);
+        }}
         className="stack"
         onSubmit={(event) => {
           event.preventDefault();

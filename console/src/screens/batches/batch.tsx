@@ -32,18 +32,31 @@ export function downloadsOf({ id, output_file_id, error_file_id }: Batch) {
     }));
 }
 
+/** The API calls a batch completed once every request has ended, even if none succeeded. */
+function stateOf({ status, request_counts: { completed, failed } }: Batch): [Tone, string] {
+  if (status !== "completed" || !failed) return STATES[status];
+  return completed ? ["warn", "Completed with errors"] : ["bad", "All failed"];
+}
+
 export function BatchState({ batch }: { batch: Batch }) {
-  const [tone, label] = STATES[batch.status];
+  const [tone, label] = stateOf(batch);
   return <Badge tone={tone}>{label}</Badge>;
 }
 
 export function Progress({ batch }: { batch: Batch }) {
   const { total, completed, failed } = batch.request_counts;
   if (!total) return <span className="muted">{NONE}</span>;
+  // Once a batch is stopped, the API's `failed` also counts the requests that were cut off.
+  const running = batch.status === "in_progress";
+  const outcome = running || batch.status === "completed" ? "failed" : "not answered";
   return (
-    <Bar share={(completed + failed) / total}>
+    <Bar share={(running ? completed + failed : completed) / total}>
       {count(completed)} of {count(total)}
-      {failed > 0 && <span className="muted">, {count(failed)} failed</span>}
+      {failed > 0 && (
+        <span className="muted">
+          , {count(failed)} {outcome}
+        </span>
+      )}
     </Bar>
   );
 }

@@ -10,7 +10,7 @@ import { Empty, Loaded } from "../../ui/States";
 import { Bar, Notice } from "../../ui/Status";
 import { numberColumn, sorted, Table } from "../../ui/Table";
 import { LiveCharts } from "./LiveCharts";
-import { type Overview, useOverview } from "./overview";
+import { manyFailures, type Overview, useOverview } from "./overview";
 import { Workers } from "./Workers";
 
 const MOST_WARNINGS = 5;
@@ -40,7 +40,9 @@ export function FleetScreen() {
   );
 }
 
-function Health({ overview: { fleet }, current }: { overview: Overview; current: boolean }) {
+function Health({ overview, current }: { overview: Overview; current: boolean }) {
+  const { fleet } = overview;
+  const failures = manyFailures(overview);
   const ready = fleet.workers.filter(({ state }) => state === "ready");
   const sick = fleet.workers.filter(
     (worker) => worker.state === "unhealthy" || Object.keys(worker.out_of_service ?? {}).length,
@@ -56,7 +58,7 @@ function Health({ overview: { fleet }, current }: { overview: Overview; current:
       "slot",
     )} in use`;
 
-  if (ready.length && !problems.length) {
+  if (ready.length && !problems.length && !failures) {
     return (
       <Notice tone={current ? "good" : "neutral"} title={`All ${current ? "is" : "was"} well: ${summary}`} />
     );
@@ -66,8 +68,16 @@ function Health({ overview: { fleet }, current }: { overview: Overview; current:
       tone={ready.length ? "warn" : "bad"}
       title={ready.length ? `Needs attention: ${summary}` : "No worker is ready"}
     >
-      {problems.length > 0 && (
+      {(failures || problems.length > 0) && (
         <ul>
+          {failures && (
+            <li>
+              {count(failures.failed)} of {plural(failures.ended, "request")} failed in the last minute.{" "}
+              <Link to={withQuery("/requests", { state: "failed", within: "300" })}>
+                See the failed requests
+              </Link>
+            </li>
+          )}
           {problems.slice(0, MOST_WARNINGS).map((problem) => (
             <li key={problem}>
               <Name>{problem}</Name>

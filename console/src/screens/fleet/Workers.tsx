@@ -11,7 +11,7 @@ import { Filter, matches } from "../../ui/Fields";
 import { Name, Names, Prose } from "../../ui/Name";
 import { Card, Facts } from "../../ui/Page";
 import { Empty } from "../../ui/States";
-import { Badge, Bar } from "../../ui/Status";
+import { Badge, Bar, Notice } from "../../ui/Status";
 import { numberColumn, sorted, Table } from "../../ui/Table";
 import { notify, notifyError } from "../../ui/Toasts";
 import type { Worker } from "./overview";
@@ -128,9 +128,27 @@ export function Workers({ workers }: { workers: Worker[] }) {
           submit={() => api.PUT(DRAIN, target(toDrain))}
           onDone={() => notify(`${toDrain.name} is draining.`)}
           onClose={() => setToDrain(undefined)}
-        />
+        >
+          <LastWorkerWarning id={toDrain.id} workers={workers} />
+        </FormDialog>
       )}
     </Card>
+  );
+}
+
+function modelsInService({ state, models, out_of_service = {} }: Worker): string[] {
+  return state === "ready" ? models.filter((model) => !Object.hasOwn(out_of_service, model)) : [];
+}
+
+function LastWorkerWarning({ id, workers }: { id: string; workers: Worker[] }) {
+  const elsewhere = new Set(workers.filter((worker) => worker.id !== id).flatMap(modelsInService));
+  const own = workers.filter((worker) => worker.id === id).flatMap(modelsInService);
+  const stranded = own.filter((model) => !elsewhere.has(model));
+  if (!stranded.length) return null;
+  return (
+    <Notice tone="warn" title="It is the last ready worker of a model">
+      No worker will answer new requests for <Names names={stranded} most={5} />
+    </Notice>
   );
 }
 

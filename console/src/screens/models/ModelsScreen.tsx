@@ -1,5 +1,5 @@
 import "./models.css";
-import { useQuery } from "@tanstack/react-query";
+import { useMutation, useQuery } from "@tanstack/react-query";
 import { Boxes, Plus, Signpost } from "lucide-react";
 import { useLocation } from "wouter";
 import { POLL_MS, polled } from "../../api/cache";
@@ -14,6 +14,7 @@ import { Card, Page } from "../../ui/Page";
 import { Empty, Loaded } from "../../ui/States";
 import { Badge, Bar } from "../../ui/Status";
 import { type Column, numberColumn, Table } from "../../ui/Table";
+import { notifyError } from "../../ui/Toasts";
 import { NameDialog } from "./NameDialog";
 import { PriceDialog } from "./PriceDialog";
 
@@ -39,7 +40,16 @@ export function ModelsScreen() {
   const [, navigate] = useLocation();
   const all = query.data ?? [];
 
-  const edit = (model?: Model) => open(<NameDialog model={model} all={all} onClose={close} />);
+  // Saving replaces the whole entry, so the dialog must not start from the table's older copy.
+  const edit = useMutation({
+    async mutationFn(model: Model) {
+      const entry = (await body(api.GET("/admin/v1/config"))).models?.[model.name];
+      if (!entry) throw new Error(`The model name ${model.name} has been removed.`);
+      const { to, fallback = [], overflow_after = null } = entry;
+      open(<NameDialog model={{ ...model, to, fallback, overflow_after }} all={all} onClose={close} />);
+    },
+    onError: notifyError,
+  });
   const tryOut = ({ name }: Model) => ({
     label: "Try in the playground",
     run: () => navigate(withQuery("/playground", { model: name })),
@@ -70,7 +80,12 @@ export function ModelsScreen() {
       title="Models"
       description="What callers can ask for, and which models answer."
       actions={
-        <Button variant="primary" icon={Plus} disabled={!all.length} onClick={() => edit()}>
+        <Button
+          variant="primary"
+          icon={Plus}
+          disabled={!all.length}
+          onClick={() => open(<NameDialog all={all} onClose={close} />)}
+        >
           New model name
         </Button>
       }
@@ -113,7 +128,7 @@ export function ModelsScreen() {
                       <RowMenu
                         name={model.name}
                         items={[
-                          { label: "Edit", run: () => edit(model) },
+                          { label: "Edit", run: () => edit.mutate(model) },
                           tryOut(model),
                           { label: "Remove", harmful: true, run: () => remove(model) },
                         ]}

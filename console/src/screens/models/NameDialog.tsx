@@ -1,6 +1,6 @@
 import { Plus, X } from "lucide-react";
 import { useState } from "react";
-import { api, named } from "../../api/client";
+import { api, body, named } from "../../api/client";
 import { numberOf, textOf } from "../../lib/form";
 import { Button } from "../../ui/Button";
 import { FormDialog } from "../../ui/Dialog";
@@ -23,18 +23,18 @@ export function NameDialog({ model, all, onClose }: Props) {
 
   async function submit(form: FormData) {
     const name = model?.name ?? textOf(form, "name");
-    if (!model && all.some((other) => other.name === name && Object.keys(other.to).length)) {
+    if (!model && Object.hasOwn((await body(api.GET("/admin/v1/config"))).models ?? {}, name)) {
       throw new Error(`There is a model name ${name} already. Edit that one, or choose another name.`);
     }
     const targets = form.getAll("Target").map(String);
     if (new Set(targets).size < targets.length) throw new Error("A model can be a target only once.");
     const weights = form.getAll("weight").map(Number);
-    const body = {
+    const entry = {
       to: Object.fromEntries(targets.map((target, index) => [target, weights[index] ?? 0])),
       fallback: form.getAll("Fallback").map(String),
       overflow_after: numberOf(form, "overflow_after"),
     };
-    await api.PUT("/admin/v1/models/{name}", { ...named(name), body });
+    await api.PUT("/admin/v1/models/{name}", { ...named(name), body: entry });
   }
 
   return (

@@ -1,5 +1,5 @@
-import { api, named } from "../../api/client";
-import { numberOf } from "../../lib/form";
+import { api, body, named } from "../../api/client";
+import { changes, numberOf } from "../../lib/form";
 import { FormDialog } from "../../ui/Dialog";
 import { Input } from "../../ui/Fields";
 import { Name } from "../../ui/Name";
@@ -11,12 +11,19 @@ const PRICES = [
   ["output", "Output"],
 ] as const;
 
+const readPrices = (form: FormData) =>
+  Object.fromEntries(PRICES.map(([kind]) => [kind, numberOf(form, kind)]));
+
 export function PriceDialog({ model, onClose }: { model: Model; onClose: () => void }) {
-  async function submit(form: FormData) {
-    const prices = Object.fromEntries(PRICES.map(([kind]) => [kind, numberOf(form, kind)]));
-    if (Object.values(prices).some((price) => price !== null)) {
-      await api.PATCH("/admin/v1/prices/{name}", { ...named(model.name), body: prices });
-    } else if (model.price) {
+  async function submit(form: FormData, initial: FormData) {
+    const prices = readPrices(form);
+    const changed = changes(readPrices(initial), prices);
+    if (!Object.keys(changed).length) return;
+    await api.PATCH("/admin/v1/prices/{name}", { ...named(model.name), body: changed });
+    if (Object.values(prices).some((price) => price !== null)) return;
+    // An empty form leaves the model unpriced, not free, unless someone else has just set a price.
+    const left = (await body(api.GET("/admin/v1/config"))).prices?.[model.name];
+    if (left && !Object.values(left).some(Boolean)) {
       await api.DELETE("/admin/v1/prices/{name}", named(model.name));
     }
   }

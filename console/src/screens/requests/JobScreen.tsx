@@ -143,7 +143,14 @@ function Report({ job, now }: { job: Job; now: number }) {
               Tenant: <Name>{job.tenant}</Name>,
               Key: <Name>{job.key}</Name>,
               Worker: <Name>{job.worker}</Name>,
-              Attempts: job.attempts,
+              "Attempts used": (
+                <>
+                  {job.attempts}
+                  {job.setbacks.length > 0 && (
+                    <span className="muted"> (a move or a preemption uses none)</span>
+                  )}
+                </>
+              ),
               Priority: job.priority,
               Requires: job.requires.length > 0 && <Names names={job.requires} most={32} />,
               Delivery: `${job.streamed ? "Streamed" : "Unary"}, ${job.detached ? "detached" : "attached"}`,

@@ -39,7 +39,7 @@ export function Timeline({ job, now }: { job: Job; now: number }) {
           <span className="nowrap">{duration(end - start)}</span>
           {reason && (
             <small>
-              The attempt ended: <Prose>{reason}</Prose>
+              It stopped there: <Prose>{reason}</Prose>
             </small>
           )}
         </li>

@@ -1,7 +1,7 @@
 import { useAccount } from "../../api/account";
 import { api, body, named, type Schemas } from "../../api/client";
 import { apiKey } from "../../api/key";
-import { linesOf, textOf } from "../../lib/form";
+import { changes, linesOf, textOf } from "../../lib/form";
 import { FormDialog } from "../../ui/Dialog";
 import { Checkbox, Input, Select, TextArea } from "../../ui/Fields";
 import { Name } from "../../ui/Name";
@@ -26,7 +26,7 @@ function localTime(unixSeconds: number | null | undefined): string {
   return new Date((unixSeconds - offset) * 1000).toJSON()?.slice(0, 16) ?? "";
 }
 
-function readSettings(form: FormData, existing?: Key) {
+function readSettings(form: FormData) {
   const expires = textOf(form, "expires");
   const defaults = linesOf(form, "defaults").map((line) => {
     const [, option, value] = line.match(/^(.+?)\s*=\s*(.*)$/) ?? [];
@@ -35,7 +35,7 @@ function readSettings(form: FormData, existing?: Key) {
   });
   return {
     ...readLimits(form),
-    ...(expires !== localTime(existing?.expires) && { expires: expires ? Date.parse(expires) / 1000 : null }),
+    expires: expires ? Date.parse(expires) / 1000 : null,
     tenant: textOf(form, "tenant") || undefined,
     admin: form.has("admin"),
     requires: linesOf(form, "requires"),
@@ -43,17 +43,31 @@ function readSettings(form: FormData, existing?: Key) {
   };
 }
 
+/** The gateway adds the defaults that it is sent to the key's own, and removes them only all together. */
+function changedDefaults(before: Record<string, string>, after: Record<string, string>) {
+  if (Object.keys(after).length && Object.keys(before).some((option) => !(option in after))) {
+    throw new Error("To remove a default job option, clear them all and save. Then add the others again.");
+  }
+  return changes(before, after) as Record<string, string>;
+}
+
 export function KeyDialog({ existing, onClose }: { existing?: Key; onClose: () => void }) {
   const signedIn = useAccount().key;
   // Either would otherwise lock the user out.
   const mustBeAdmin = !signedIn || signedIn.name === existing?.name;
 
-  async function submit(form: FormData) {
-    const settings = { ...readSettings(form, existing), ...(mustBeAdmin && { admin: true }) };
+  async function submit(form: FormData, initial: FormData) {
+    const before = readSettings(initial);
+    const settings = changes(before, readSettings(form));
+    settings.defaults &&= changedDefaults(before.defaults, settings.defaults);
+    if (settings.expires != null && settings.expires <= Date.now() / 1000) {
+      throw new Error("That expiry is in the past. Choose a later time, or none.");
+    }
     if (existing)
       return void (await api.PATCH("/admin/v1/keys/{name}", { ...named(existing.name), body: settings }));
     const name = textOf(form, "name");
-    const { secret } = await body(api.POST("/admin/v1/keys", { body: { ...settings, name } }));
+    const key = { ...settings, name, ...(mustBeAdmin && { admin: true }) };
+    const { secret } = await body(api.POST("/admin/v1/keys", { body: key }));
     newSecret.set({ name, secret });
     if (!signedIn) apiKey.set(secret);
   }
@@ -166,7 +180,7 @@ export function RevokeDialog({ name, onClose }: { name: string; onClose: () => v
           Revoke <Name>{name}</Name>?
         </>
       }
-      description="It stops working within seconds, and this cannot be undone. Its running jobs go on."
+      description="It stops working within seconds, and this cannot be undone. Its unfinished batches fail, keeping the results so far. Its other running jobs go on."
       action="Revoke"
       submit={() => api.DELETE("/admin/v1/keys/{name}", named(name))}
       onDone={() => (own ? apiKey.set(null) : notify(`${name} was revoked.`))}

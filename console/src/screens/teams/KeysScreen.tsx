@@ -4,7 +4,7 @@ import { useAccount } from "../../api/account";
 import { POLL_MS, polled } from "../../api/cache";
 import { api, body } from "../../api/client";
 import { useParam } from "../../lib/address";
-import { moment, plural } from "../../lib/format";
+import { moment, someOf } from "../../lib/format";
 import { Button } from "../../ui/Button";
 import { useDialog } from "../../ui/Dialog";
 import { Filter, matches } from "../../ui/Fields";
@@ -23,8 +23,12 @@ export function KeysScreen() {
   );
   const own = useAccount().key?.name;
   const [filter, setFilter] = useParam("filter");
+  const [tenant, setTenant] = useParam("tenant");
   const { dialog, open, close } = useDialog();
   const total = query.data?.length ?? 0;
+  const found = (query.data ?? []).filter(
+    (key) => (!tenant || key.tenant === tenant) && matches(filter, key.name, key.tenant),
+  );
 
   function actions(key: Key) {
     return [
@@ -45,14 +49,24 @@ export function KeysScreen() {
       }
     >
       <Card
-        title={total ? plural(total, "key") : "All keys"}
+        title={total ? someOf(found.length, total, "key") : "All keys"}
+        description={
+          tenant && (
+            <>
+              Only those of the tenant <Name>{tenant}</Name>.{" "}
+              <button type="button" className="link" onClick={() => setTenant("")}>
+                Show all tenants
+              </button>
+            </>
+          )
+        }
         actions={total > 0 && <Filter label="Filter keys" value={filter} onChange={setFilter} />}
       >
         <Loaded query={query}>
-          {(keys) => (
+          {() => (
             <Table<Key>
               label="Keys"
-              rows={keys.filter(({ name, tenant }) => matches(filter, name, tenant))}
+              rows={found}
               rowKey={({ name }) => name}
               empty={
                 total ? (

@@ -4,8 +4,8 @@ import { Link, useLocation } from "wouter";
 import { POLL_MS, polled } from "../../api/cache";
 import { api, body, named, type Schemas } from "../../api/client";
 import { useParam, withQuery } from "../../lib/address";
-import { numberOf, textOf } from "../../lib/form";
-import { plural } from "../../lib/format";
+import { changes, numberOf, textOf } from "../../lib/form";
+import { plural, someOf } from "../../lib/format";
 import { Button } from "../../ui/Button";
 import { FormDialog, useDialog } from "../../ui/Dialog";
 import { Filter, Input, matches } from "../../ui/Fields";
@@ -27,8 +27,9 @@ export function TenantsScreen() {
   const { dialog, open, close } = useDialog();
   const [, navigate] = useLocation();
   const all = query.data ?? [];
+  const found = all.filter(({ name }) => matches(filter, name));
 
-  const edit = (tenant?: Tenant) => open(<TenantDialog tenant={tenant} all={all} onClose={close} />);
+  const edit = (tenant?: Tenant) => open(<TenantDialog tenant={tenant} onClose={close} />);
 
   function actions(tenant: Tenant) {
     const { name } = tenant;
@@ -60,14 +61,14 @@ export function TenantsScreen() {
       }
     >
       <Card
-        title={all.length ? plural(all.length, "tenant") : "All tenants"}
+        title={all.length ? someOf(found.length, all.length, "tenant") : "All tenants"}
         actions={all.length > 0 && <Filter label="Filter tenants" value={filter} onChange={setFilter} />}
       >
         <Loaded query={query}>
           {(tenants) => (
             <Table<Tenant>
               label="Tenants"
-              rows={tenants.filter(({ name }) => matches(filter, name))}
+              rows={found}
               rowKey={({ name }) => name}
               empty={
                 tenants.length ? (
@@ -90,7 +91,7 @@ export function TenantsScreen() {
                 {
                   ...numberColumn("Keys", ({ keys }) => keys.length, { minor: true }),
                   cell: ({ name, keys }) => (
-                    <Link to={withQuery("/keys", { filter: name })}>{plural(keys.length, "key")}</Link>
+                    <Link to={withQuery("/keys", { tenant: name })}>{plural(keys.length, "key")}</Link>
                   ),
                 },
                 {
@@ -108,14 +109,16 @@ export function TenantsScreen() {
   );
 }
 
-function TenantDialog({ tenant, all, onClose }: { tenant?: Tenant; all: Tenant[]; onClose: () => void }) {
-  async function submit(form: FormData) {
+const readSettings = (form: FormData) => ({ ...readLimits(form), weight: numberOf(form, "weight") });
+
+function TenantDialog({ tenant, onClose }: { tenant?: Tenant; onClose: () => void }) {
+  async function submit(form: FormData, initial: FormData) {
     const name = tenant?.name ?? textOf(form, "name");
-    if (!tenant && all.some((other) => other.name === name)) {
+    if (!tenant && (await body(api.GET("/admin/v1/tenants"))).some((other) => other.name === name)) {
       throw new Error(`There is a tenant ${name} already. Edit that one, or choose another name.`);
     }
-    const body = { ...readLimits(form), weight: numberOf(form, "weight") };
-    await api.PATCH("/admin/v1/tenants/{name}", { ...named(name), body });
+    const changed = changes(readSettings(initial), readSettings(form));
+    await api.PATCH("/admin/v1/tenants/{name}", { ...named(name), body: changed });
   }
 
   return (

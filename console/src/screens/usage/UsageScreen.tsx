@@ -1,5 +1,5 @@
 import { keepPreviousData, useMutation, useQuery } from "@tanstack/react-query";
-import { ChartColumn, Download } from "lucide-react";
+import { CalendarX, ChartColumn, Download } from "lucide-react";
 import { useAccount, useScope, useTenantParam } from "../../api/account";
 import { POLL_MS, polled } from "../../api/cache";
 import { api, body, download, type Schemas } from "../../api/client";
@@ -88,9 +88,15 @@ export function UsageScreen() {
             </>
           ) : (
             <div className="card">
-              <Empty icon={ChartColumn} title="No usage in these days">
-                A request counts here as soon as it ends.
-              </Empty>
+              {filter.since > filter.until ? (
+                <Empty icon={CalendarX} title="From is after To">
+                  Choose an earlier From, or a later To.
+                </Empty>
+              ) : (
+                <Empty icon={ChartColumn} title="No usage in these days">
+                  A request counts here as soon as it ends.
+                </Empty>
+              )}
             </div>
           )
         }

@@ -41,8 +41,7 @@ async def span(shard: Shard, capacity: int) -> float:
     oldest = await shard.pool.call("LRANGE", order, -1, -1) if capacity else None
     if not (oldest and (status := await find(shard, oldest[0].decode())) and status.ended):
         return 0
-    seconds, _ = await shard.pool.call("TIME")
-    return int(seconds) - status.ended
+    return await shard.time() - status.ended
 
 
 async def latest(shard: Shard, after: HistoryEntry | None = None) -> AsyncIterator[HistoryEntry]:

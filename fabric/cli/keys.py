@@ -129,7 +129,7 @@ def show(as_json: AsJson = False, url: GatewayUrls = None, redis: RedisUrl = Non
 
 @command.command()
 def revoke(name: str, url: GatewayUrls = None, redis: RedisUrl = None) -> None:
-    """Stop a key from working. Its jobs go on: see `fabric jobs cancel --tenant`."""
+    """Stop a key from working. Its batches fail. Its other jobs go on: see `fabric jobs cancel --tenant`."""
     ask(url, redis, lambda admin: admin.revoke_key(name))
     note(f"Revoked {name}.")
 

@@ -258,7 +258,7 @@ class Admin:
 
     @endpoint("DELETE", "/keys/{name}")
     async def revoke_key(self, name: str) -> None:
-        """Stops a key from working. Its jobs go on."""
+        """Stops a key from working. Its batches fail, and its other jobs go on."""
         await self._operator.revoke_key(name)
 
     @endpoint("GET", "/tenants")

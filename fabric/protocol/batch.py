@@ -59,9 +59,8 @@ def parse_object(line: str) -> Json | None:
     except UnicodeError:
         raise InvalidRequest("not UTF-8 text: save the file as UTF-8") from None
     except (msgspec.DecodeError, RecursionError) as error:
-        if lone := _LONE_SURROGATE.search(
-            line.replace("\\\\", "__")
-        ):  # an escaped backslash begins no escape
+        # An escaped backslash begins no escape.
+        if lone := _LONE_SURROGATE.search(line.replace("\\\\", "__")):
             raise InvalidRequest(f"{lone[0]} is a lone surrogate, such as half an emoji") from None
         raise InvalidRequest(f"not one JSON object on one line ({error})") from None
     if not isinstance(value, dict):

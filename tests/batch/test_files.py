@@ -76,7 +76,7 @@ def test_every_bad_line_is_named(load):
         '{"promt": "a"}': "prompt",
         '{"prompt": 1}': "string",
         '{"prompt": "a", "top_p": NaN}': "JSON",
-        '{"prompt": "\\ud83d"}': "JSON",
+        '{"prompt": "\\ud83d"}': "lone surrogate",
         '{"prompt": "caf\udce9"}': "UTF-8",
         '{"prompt": "a", "model": 1}': "model",
         '{"prompt": "a", "custom_id": "1"}': "duplicate custom_id '1', first on line 2",

@@ -7,7 +7,7 @@ import openai
 import pytest
 
 from fabric.bus.schema.files import Progress
-from fabric.gateway.batches.outage import FAILURES_IN_A_ROW
+from fabric.gateway.batches.breaker import FAILURES_IN_A_ROW
 from tests.batch_api.users import (
     Store,
     assert_all_answered,

@@ -16,10 +16,10 @@ from fabric.errors import (
 )
 from fabric.fleet import Fleet
 from fabric.gateway.batches import lines
+from fabric.gateway.batches.breaker import MAX_TRIES, CircuitBreaker
 from fabric.gateway.batches.jobs import BatchJobs
 from fabric.gateway.batches.lease import Lease
 from fabric.gateway.batches.lines import Span
-from fabric.gateway.batches.outage import MAX_TRIES, Outage
 from fabric.gateway.batches.parts import Answer, PartWriter
 from fabric.gateway.batches.snapshot import SharedSnapshot
 from fabric.gateway.errors import Forbidden, RateLimited, public_message
@@ -57,7 +57,7 @@ class Execution:
         self._save_due = asyncio.Event()
         self._retrying = asyncio.Lock()
         self._stopping = False
-        self._outage = Outage(lease)
+        self._breaker = CircuitBreaker(lease)
         self._set_aside = collections.deque[tuple[Span, int]]()  # lines that an outage failed, and how often
 
     async def run(self) -> None:
@@ -85,7 +85,7 @@ class Execution:
         async for span, line in self._parts.remaining():
             await self._start(span, line, tries=1)
             # New lines probe an outage, since those that have failed may be at fault themselves.
-            while len(self._set_aside) > (MAX_WINDOW if self._outage.ongoing else 0):
+            while len(self._set_aside) > (MAX_WINDOW if self._breaker.is_open else 0):
                 await self._start_again()
         while self._in_flight or self._set_aside:
             await self._until(lambda: bool(self._set_aside) or not self._in_flight)
@@ -96,7 +96,7 @@ class Execution:
     async def _start(self, span: Span, line: RequestLine, tries: int) -> None:
         await self._until(self._has_room)
         await self._window.room()
-        await self._outage.pace()
+        await self._breaker.pace()
         self._parts.begin(span)
         self._in_flight += 1
         self._hold(span, 1)
@@ -139,7 +139,7 @@ class Execution:
                 # Redis drops an answer that passes a limit on bytes, perhaps for the batch's own other jobs.
                 if isinstance(result, StreamInterrupted) and (drops := drops + 1) < _MAX_DROPS:
                     await self._jobs.forget([str(job)])
-                elif result and await self._outage.explains(result) and tries < MAX_TRIES:
+                elif result and await self._breaker.explains(result) and tries < MAX_TRIES:
                     await self._jobs.forget([str(job)])
                     return self._set_aside.append((span, tries))
                 elif result:

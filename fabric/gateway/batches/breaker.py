@@ -17,8 +17,8 @@ _GRACE = 1.0  # seconds for which a failed line waits to see whether it is the f
 _FIRST_PAUSE, _MAX_PAUSE = 0.25, 5.0
 
 
-class Outage:
-    """It begins when several lines in a row fail in a way that may pass, and ends at any other reply."""
+class CircuitBreaker:
+    """It opens when several lines in a row fail in a way that may pass, and closes at any other reply."""
 
     def __init__(self, lease: Lease) -> None:
         self._waits = lease.waits
@@ -27,7 +27,7 @@ class Outage:
         self._replied = asyncio.Event()
 
     @property
-    def ongoing(self) -> bool:
+    def is_open(self) -> bool:
         return self._failures >= FAILURES_IN_A_ROW and time.monotonic() < self._began + self._longest
 
     async def explains(self, result: Answer | FabricError) -> bool:
@@ -39,7 +39,7 @@ class Outage:
             self._report(result.status)
             if self._failures < FAILURES_IN_A_ROW:
                 await asyncio.sleep(_GRACE)
-            return self.ongoing
+            return self.is_open
         if isinstance(result, Answer | EngineError):
             self._failures = 0
             self._waits.pop("outage", None)
@@ -48,7 +48,7 @@ class Outage:
 
     async def pace(self) -> None:
         """Waits before a line starts, for longer each time while the outage lasts."""
-        if self.ongoing:
+        if self.is_open:
             self._replied.clear()
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(self._pause):
@@ -56,7 +56,7 @@ class Outage:
             self._pause = min(2 * self._pause, _MAX_PAUSE)
 
     def _report(self, status: int) -> None:
-        if self.ongoing:
+        if self.is_open:
             self._waits["outage"] = (
                 f"The engines have failed {self._failures:,} requests in a row, the last with status "
                 f"{status}. The batch sends one every few seconds until one succeeds"

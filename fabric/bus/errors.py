@@ -1,9 +1,6 @@
-"""The bus's own errors, which of them each error from Redis becomes, and logging for those that repeat."""
+"""The bus's own errors, and which of them each error from Redis becomes."""
 
-import logging
 import re
-import time
-from collections.abc import Hashable
 
 from fabric.bus.address import Address
 from fabric.bus.connection import ErrorReply
@@ -74,40 +71,3 @@ def unavailable(error: ErrorReply | OSError, address: Address) -> BusUnavailable
         return BusUnavailable(f"{where} {_TRANSIENT[error.code]} ({error.code})")
     why = str(error).rstrip(".") or ("no reply in time" if isinstance(error, TimeoutError) else "it hung up")
     return BusUnavailable(f"{where} cannot be reached ({why}). Start it, or set --redis or FABRIC_REDIS_URL.")
-
-
-class RateLimitedLog:
-    """Logs each kind of message at most once in `interval` seconds, and counts those left out.
-
-    A message's kind is its format string and `key`. Keys must come from a small set, such as the
-    names of the scripts, since each is remembered.
-    """
-
-    def __init__(self, logger: logging.Logger, interval: float = 30) -> None:
-        self._logger, self._interval = logger, interval
-        self._kinds: dict[Hashable, tuple[float, int]] = {}  # when it is next due, and how many were left out
-
-    def info(self, message: str, *args: object, key: Hashable = None) -> None:
-        self._log(logging.INFO, message, args, key)
-
-    def warning(self, message: str, *args: object, key: Hashable = None) -> None:
-        self._log(logging.WARNING, message, args, key)
-
-    def error(self, message: str, *args: object, key: Hashable = None) -> None:
-        self._log(logging.ERROR, message, args, key)
-
-    def exception(self, message: str, *args: object, key: Hashable = None) -> None:
-        """An error with the traceback of the exception that is being handled."""
-        self._log(logging.ERROR, message, args, key, exc_info=True)
-
-    def _log(
-        self, level: int, message: str, args: tuple[object, ...], key: Hashable, exc_info: bool = False
-    ) -> None:
-        now = time.monotonic()
-        due, left_out = self._kinds.get((message, key), (now, 0))
-        if now < due:
-            self._kinds[message, key] = due, left_out + 1
-            return
-        self._kinds[message, key] = now + self._interval, 0
-        suffix = f" ({left_out} more like it were not logged)" if left_out else ""
-        self._logger.log(level, message + suffix, *args, exc_info=exc_info, stacklevel=3)

@@ -11,10 +11,11 @@ from typing import Any
 from fabric.bus import connection as connections
 from fabric.bus.address import Address, Node
 from fabric.bus.connection import Argument, ErrorReply, RedisConnection, pack, pack_large
-from fabric.bus.errors import RateLimitedLog, ScriptError, TooFewReplicas, permanent_error, unavailable
+from fabric.bus.errors import ScriptError, TooFewReplicas, permanent_error, unavailable
 from fabric.bus.keys import slot_of
 from fabric.bus.scripts import Script
 from fabric.bus.topology import PrimaryLocator
+from fabric.logs import RateLimitedLog
 
 REPLY_TIMEOUT = 3.0
 """Seconds for which a call may make no progress on its socket."""

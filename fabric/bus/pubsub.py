@@ -8,9 +8,10 @@ from collections.abc import Callable
 from typing import Any, NoReturn
 
 from fabric.bus.connection import ErrorReply, RedisConnection, pack
-from fabric.bus.errors import RateLimitedLog, permanent_error
+from fabric.bus.errors import permanent_error
 from fabric.bus.pool import REPLY_TIMEOUT, RedisPool
 from fabric.errors import BusUnavailable
+from fabric.logs import RateLimitedLog
 
 _PING_EVERY = 1.0
 _RETRY_EVERY = 0.1

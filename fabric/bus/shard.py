@@ -9,7 +9,7 @@ from typing import Any, ParamSpec, TypeVar
 import msgspec
 
 from fabric.bus.connection import Argument
-from fabric.bus.errors import BusRefused, RateLimitedLog
+from fabric.bus.errors import BusRefused
 from fabric.bus.pool import RedisPool
 from fabric.bus.pubsub import Subscription
 from fabric.bus.schema.layout import SHARD_KEYS
@@ -17,6 +17,7 @@ from fabric.bus.schema.messages import OUTDATED, WITH_ERRORS
 from fabric.bus.scripts import Script
 from fabric.bus.versions import UpgradeRequired
 from fabric.errors import FabricError
+from fabric.logs import RateLimitedLog
 
 _PERMIT, _REPAIR = Script("permit"), Script("repair")
 _REPAIR_PAUSE = 1.0  # after a repair that found nothing, so that a script's bug does not run one per call

@@ -13,6 +13,13 @@ def _outrank_url_variable(context: typer.Context, redis: str | None) -> str | No
     return redis
 
 
+def headers_by_line(context: typer.Context, headers: list[str] | None) -> list[str] | None:
+    """FABRIC_HEADER has a header on each line. Other variables are split at spaces, which a header holds."""
+    if (source := context.get_parameter_source("header")) and source.name == "ENVIRONMENT":
+        return [line for line in os.environ["FABRIC_HEADER"].splitlines() if line.strip()]
+    return headers
+
+
 RedisUrl = Annotated[
     str | None,
     typer.Option(

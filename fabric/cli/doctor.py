@@ -2,13 +2,12 @@
 
 import asyncio
 import contextlib
-import os
 from collections.abc import AsyncIterator
 from typing import Annotated
 
 import typer
 
-from fabric.cli._options import AsJson, RedisUrl
+from fabric.cli._options import AsJson, RedisUrl, headers_by_line
 from fabric.cli._print import Line, print_json, print_lines
 from fabric.doctor import Finding
 from fabric.errors import InvalidRequest
@@ -36,10 +35,7 @@ def command(
     """Check a Redis, an engine or a gateway, and say what to change."""
     if model and engine is None:
         raise InvalidRequest("--model names a model of an engine. Give --engine too.")
-    if (source := context.get_parameter_source("header")) and source.name == "ENVIRONMENT":
-        header = [
-            line for line in os.environ["FABRIC_HEADER"].splitlines() if line.strip()
-        ]  # as for a worker
+    header = headers_by_line(context, header)
 
     async def report() -> list[dict[str, str]]:
         rows = []

@@ -1,7 +1,6 @@
 """`fabric worker`"""
 
 import asyncio
-import os
 import signal
 import sys
 from pathlib import Path
@@ -10,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from fabric import service
-from fabric.cli._options import JsonLogs, RedisUrl
+from fabric.cli._options import JsonLogs, RedisUrl, headers_by_line
 
 if TYPE_CHECKING:
     from fabric.worker import Worker
@@ -101,10 +100,8 @@ def command(
     from fabric.worker import Worker, WorkerSettings, metrics
     from fabric.worker.settings import read_config
 
-    given = {key: value for key, value in context.params.items() if value not in (None, (), [])}
-    if (source := context.get_parameter_source("header")) and source.name == "ENVIRONMENT":
-        # Other lists are split at spaces, which a header holds.
-        given["header"] = [line for line in os.environ["FABRIC_HEADER"].splitlines() if line.strip()]
+    params = context.params | {"header": headers_by_line(context, header)}
+    given = {key: value for key, value in params.items() if value not in (None, (), [])}
     flags = {key: given[key] for key in WorkerSettings.__struct_fields__ if key in given}
     fleet = read_config(config, flags) if config else [WorkerSettings.parse(flags)]
     registry = CollectorRegistry()

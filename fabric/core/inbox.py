@@ -13,7 +13,7 @@ import msgspec
 from fabric.bus import journal, producer
 from fabric.bus.admission import check_admission
 from fabric.bus.batcher import MAX_ITEMS
-from fabric.bus.errors import RateLimitedLog, TooFewReplicas
+from fabric.bus.errors import TooFewReplicas
 from fabric.bus.schema import Admission, Position, Submission
 from fabric.bus.schema.messages import READER_POLL
 from fabric.bus.shard import Shard
@@ -30,6 +30,7 @@ from fabric.errors import (
     QueueFull,
     StreamInterrupted,
 )
+from fabric.logs import RateLimitedLog
 
 _TICK = 0.5
 

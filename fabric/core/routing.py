@@ -12,7 +12,6 @@ from msgspec.structs import replace
 
 from fabric.bus import Bus, catalog, config_store
 from fabric.bus.batcher import Batcher
-from fabric.bus.errors import RateLimitedLog
 from fabric.bus.schema.records import ModelRecord
 from fabric.config import FleetConfig
 from fabric.core.snapshot import take_snapshot
@@ -21,6 +20,7 @@ from fabric.core.tasks import BackgroundTasks
 from fabric.errors import BusUnavailable, FabricError, InvalidRequest, UnknownModel
 from fabric.fleet import Fleet, find_model
 from fabric.jobs import JobOptions
+from fabric.logs import RateLimitedLog
 
 _FRESH = 1.0  # a table older than this is still used, and refreshed in the background
 _USABLE = 4.0  # past this age, a caller waits for the refresh

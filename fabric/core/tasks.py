@@ -6,7 +6,7 @@ import logging
 from collections.abc import Callable, Coroutine, Hashable
 from typing import Any
 
-from fabric.bus.errors import RateLimitedLog
+from fabric.logs import RateLimitedLog
 
 
 class BackgroundTasks:

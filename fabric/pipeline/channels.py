@@ -133,8 +133,7 @@ def merge(outputs: Mapping[str, Data]) -> Data:
 
 
 def _same(one: object, other: object) -> bool:
-    with contextlib.suppress(
-        ValueError, RuntimeError
-    ):  # arrays and tensors raise when a comparison is used as a bool
+    # Arrays and tensors raise when a comparison is used as a bool.
+    with contextlib.suppress(ValueError, RuntimeError):
         return one is other or bool(one == other)
     return False

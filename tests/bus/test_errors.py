@@ -6,8 +6,9 @@ import pytest
 
 import fabric
 from fabric.bus import Bus
-from fabric.bus.errors import RateLimitedLog, ScriptError
+from fabric.bus.errors import ScriptError
 from fabric.bus.scripts import Script
+from fabric.logs import RateLimitedLog
 
 
 def script(name, text):
@@ -42,6 +43,6 @@ async def test_a_failing_script_is_no_outage_and_is_logged_once(rig, caplog, tex
 def test_a_rate_limited_log_counts_what_it_leaves_out(caplog, monkeypatch):
     log = RateLimitedLog(logging.getLogger("fabric.test"), interval=10)
     for now, key in [(0, "a"), (1, "a"), (2, "b"), (9, "a"), (10, "a"), (30, "a")]:
-        monkeypatch.setattr("fabric.bus.errors.time.monotonic", lambda now=now: now)
+        monkeypatch.setattr("fabric.logs.time.monotonic", lambda now=now: now)
         log.error("%s at %d", key, now, key=key)
     assert caplog.messages == ["a at 0", "b at 2", "a at 10 (2 more like it were not logged)", "a at 30"]

@@ -11,7 +11,6 @@ from typing import NoReturn
 
 from msgspec.structs import replace
 
-from fabric.bus.errors import RateLimitedLog
 from fabric.bus.file_index import PAGE
 from fabric.bus.schema.files import BatchRecord
 from fabric.core.session import Session
@@ -22,6 +21,7 @@ from fabric.gateway.batches.snapshot import SharedSnapshot
 from fabric.gateway.errors import public_message
 from fabric.gateway.files.service import FILE_PREFIX, FileService
 from fabric.gateway.files.store import StoreUnavailable
+from fabric.logs import RateLimitedLog
 
 MAX_RUNS = 64
 """Batches that one process runs at once. Once half are taken, the rest are for tenants that have none."""

@@ -26,10 +26,10 @@ import obstore
 from obstore.exceptions import AlreadyExistsError, BaseError, NotFoundError
 from obstore.store import LocalStore, ObjectStore, S3Store
 
-from fabric.bus.errors import RateLimitedLog
 from fabric.bus.schema.files import Blob
 from fabric.errors import InvalidRequest
 from fabric.gateway.errors import GatewayError
+from fabric.logs import RateLimitedLog
 
 T = TypeVar("T")
 

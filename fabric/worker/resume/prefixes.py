@@ -40,9 +40,8 @@ class ReasoningTags(NamedTuple):
 
 KNOWN_TAGS = (
     ReasoningTags("<think>\n", "\n</think>\n\n"),  # Qwen, DeepSeek, GLM, MiniMax and most others
-    ReasoningTags(
-        "<|channel|>analysis<|message|>", "<|end|><|start|>assistant<|channel|>final<|message|>"
-    ),  # gpt-oss
+    # gpt-oss
+    ReasoningTags("<|channel|>analysis<|message|>", "<|end|><|start|>assistant<|channel|>final<|message|>"),
     ReasoningTags("[THINK]", "[/THINK]"),  # Mistral
     ReasoningTags("<|channel>thought\n", "<channel|>"),  # Gemma
     ReasoningTags("<seed:think>", "</seed:think>"),

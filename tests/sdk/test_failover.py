@@ -1,9 +1,12 @@
 """A client over HTTP while its gateways fail. The engine's count of requests shows that no job ran twice."""
 
 import itertools
+import socket
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
+import aiohttp
 import pytest
 
 import fabric
@@ -190,8 +193,16 @@ def test_a_map_finishes_while_gateways_are_killed_and_leaves_nothing_in_redis(ri
         until(lambda: all(is_gone(client, answer.job_id) for answer in answers[-50:]), timeout=20)
 
 
+def small_socket(address):
+    """Left alone, Linux may grow a receive buffer until it holds a whole reply, and then nothing stalls."""
+    made = socket.socket(*address[:3])
+    made.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 2**16)
+    return made
+
+
 @pytest.mark.slow
-def test_a_slow_reader_keeps_its_job_and_a_killed_one_does_not(rig):
+def test_a_slow_reader_keeps_its_job_and_a_killed_one_does_not(rig, monkeypatch):
+    monkeypatch.setattr(aiohttp, "TCPConnector", partial(aiohttp.TCPConnector, socket_factory=small_socket))
     engine, gateway = rig.engine(pace=0), rig.gateway("--send-timeout", 0.5)
     rig.worker(engine, "--route", "/speak")
     run(rig, "configure", "--caller-grace", 6)

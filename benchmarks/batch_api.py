@@ -150,7 +150,8 @@ async def main(args):
 
     small, large = outcomes
     window = JOBS_PER_SLOT * ENGINES * args.slots
-    delay, ratio = first_token_p99(loaded) - first_token_p99(idle), large.seconds / small.seconds
+    idle_p99 = first_token_p99(idle)
+    delay, ratio = first_token_p99(loaded) - idle_p99, large.seconds / small.seconds
     broken = sum(not is_whole(each.text, INTERACTIVE_TOKENS) for each in loaded)
     return [
         ("every line has exactly one whole answer", small.complete and large.complete),
@@ -160,7 +161,7 @@ async def main(args):
             f"Redis holds up to {peaks.jobs / window:.2f} windows of {window:,} jobs (bar 1.5)",
             peaks.jobs <= 1.5 * window,
         ),
-        (f"p99 time to first token is {delay:+.1f} ms from the idle fleet's (bar 50)", delay < 50),
+        (f"p99 time to first token is {delay:+.1f} ms from the idle {idle_p99:.1f} (bar 50)", delay < 50),
         (f"{broken} of {len(loaded):,} interactive answers are broken (bar 0)", not broken),
         (f"ten times the lines take {ratio:.1f} times as long (bar 11)", ratio <= 11),
     ]

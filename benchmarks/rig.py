@@ -19,6 +19,8 @@ MB = 1e6
 RELEASE = "0.1.0"
 AOF = ("--appendonly", "yes", "--auto-aof-rewrite-percentage", 0)
 
+psutil.cpu_times_percent()  # the next call gives the shares since this one
+
 
 def flags(description, **defaults):
     """A flag for each default, of its type. A list takes several values."""
@@ -115,6 +117,8 @@ def header(*titles):
 def verdict(bars):
     """Prints each (figure and its bar, whether it holds), then exits 0 only if all hold."""
     print(f"\nOn {hardware()}")
+    if steal := getattr(psutil.cpu_times_percent(), "steal", 0):
+        print(f"Steal time was {steal:.1f}%: the host ran other machines while this one had work")
     for figure, holds in bars:
         print("holds " if holds else "FAILS ", figure)
     sys.exit(not all(holds for _, holds in bars))

@@ -94,9 +94,9 @@ class Execution:
         await self._window.drain()
 
     async def _start(self, span: Span, line: RequestLine, tries: int) -> None:
-        await self._until(self._has_room)
         await self._window.room()
         await self._breaker.pace()
+        await self._until(self._has_room)  # last, since a limit may be reached during the other waits
         self._parts.begin(span)
         self._in_flight += 1
         self._hold(span, 1)
